@@ -1,0 +1,1 @@
+"""Adapters that present libraries to the conformance checks."""

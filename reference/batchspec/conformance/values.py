@@ -1,0 +1,35 @@
+"""Results as plain JSON values, and where two of them differ."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def plain(value: Any) -> Any:
+    """Lists, dicts and numbers in place of tuples, arrays, tensors, tables and ledgers."""
+    if value is None or type(value) in (int, float, bool, str):
+        return value
+    for method in ("tolist", "to_pylist"):
+        if hasattr(value, method):
+            return plain(getattr(value, method)())
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return list(value) if set(map(type, value)) <= {int} else [plain(item) for item in value]
+    return plain(value.to_dict()) if hasattr(value, "to_dict") else value
+
+
+def same(expected: Any, actual: Any) -> bool:
+    """Equality in which 1.0 is not 1."""
+    if isinstance(expected, list) and isinstance(actual, list):
+        return len(expected) == len(actual) and all(map(same, expected, actual))
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        return expected.keys() == actual.keys() and all(same(expected[key], actual[key]) for key in expected)
+    return bool(expected == actual) and isinstance(expected, float) == isinstance(actual, float)
+
+
+def restrict(result: dict[str, Any], expect: dict[str, Any]) -> dict[str, Any]:
+    """The parts of a result that a vector's ``expect`` speaks of."""
+    parts = {key: result.get(key) for key in expect}
+    if (ledger := parts.get("ledger")) is not None:
+        parts["ledger"] = {count: ledger.get(count) for count in expect["ledger"]}
+    return parts

@@ -1,0 +1,67 @@
+"""Checks of options, shared so that every back end refuses the same things in the same words."""
+
+import difflib
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from batchspec.spec.errors import OptionError
+
+MAX_LENGTH_LIMIT = 2**26
+"""The largest ``max_length``. Planning keeps a few tables with one entry for each length."""
+
+MAX_INT64 = 2**63 - 1
+
+STRATEGIES = ("bfd", "bfd_split", "wrapped")
+TRUNCATION_MODES = ("keep_start", "keep_end")
+
+
+def as_integer(value: Any) -> int | None:
+    """The value as an ``int``, or None unless it is of an integer type. Booleans are not."""
+    try:
+        return None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return None
+
+
+def check_integer(name: str, value: object, rule: str | None, low: int = 1, high: int = MAX_INT64) -> int:
+    """Return the option as an ``int`` from `low` to `high`."""
+    number = as_integer(value)
+    if number is None or not low <= number <= high:
+        bounds = f"of {low} or more" if high == MAX_INT64 else f"from {low} to {high}"
+        raise OptionError(f"{name}={value!r} is not allowed. Use an integer {bounds}.", rule)
+    return number
+
+
+def check_choice(name: str, value: object, choices: Collection[str], rule: str | None) -> str:
+    """Return the option if it is one of `choices`; otherwise suggest the nearest."""
+    if isinstance(value, str) and value in choices:
+        return value
+    nearest = difflib.get_close_matches(str(value).lower(), choices, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise OptionError(f"{name}={value!r} is unknown.{hint} Use one of {', '.join(map(repr, choices))}.", rule)
+
+
+def check_flag(name: str, value: object, rule: str | None) -> bool:
+    """Return the option if it is a boolean: the string ``"false"`` would count as true."""
+    if not isinstance(value, bool):
+        raise OptionError(f"{name}={value!r} is not allowed. Use True or False.", rule)
+    return value
+
+
+@dataclass
+class PackingOptions:
+    """The checked options of ``plan_packing``."""
+
+    max_length: int
+    strategy: str = "bfd"
+    truncation_mode: str = "keep_start"
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        self.max_length = check_integer("max_length", self.max_length, "PACK-11", high=MAX_LENGTH_LIMIT)
+        check_choice("strategy", self.strategy, STRATEGIES, "PACK-11")
+        check_choice("truncation_mode", self.truncation_mode, TRUNCATION_MODES, "PACK-11")
+        if self.window is not None:
+            self.window = check_integer("window", self.window, "PACK-11")

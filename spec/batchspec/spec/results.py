@@ -1,0 +1,81 @@
+"""The result types that the back ends share."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Protocol
+
+Piece = tuple[int, int, int]
+"""Adjacent tokens of one document: ``(document, start, length)``."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ledger:
+    """Where every token went: ``tokens_in == tokens_out + sum(dropped.values())``.
+
+    Ledgers add up with ``+``.
+
+    Attributes:
+        tokens_in: Tokens in the input.
+        tokens_out: Tokens in the output, without padding.
+        dropped: Tokens left out, by reason. A reason with no tokens is absent.
+        padding: Places in the output's rows that hold no token.
+        documents_in: Documents, or examples, in the input.
+        documents_cut: Documents that lost some of their tokens, but not all.
+        documents_split: Documents that became more than one piece.
+        documents_dropped: Documents with no token in the output. Empty ones count.
+        untrainable: Examples that teach the model nothing, whether kept or dropped.
+    """
+
+    tokens_in: int = 0
+    tokens_out: int = 0
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    padding: int = 0
+    documents_in: int = 0
+    documents_cut: int = 0
+    documents_split: int = 0
+    documents_dropped: int = 0
+    untrainable: int = 0
+
+    def __post_init__(self) -> None:
+        dropped = {reason: count for reason, count in sorted(self.dropped.items()) if count}
+        object.__setattr__(self, "dropped", dropped)
+        if self.tokens_in != self.tokens_out + sum(dropped.values()):
+            raise AssertionError(f"the ledger does not balance: {self}")
+
+    @property
+    def fill(self) -> float:
+        """The share of the output's places that hold a token; 0 when there is no output."""
+        return self.tokens_out / (self.tokens_out + self.padding) if self.tokens_out else 0.0
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        names = [count.name for count in fields(self) if count.name != "dropped"]
+        return Ledger(
+            dropped={
+                reason: self.dropped.get(reason, 0) + other.dropped.get(reason, 0)
+                for reason in {*self.dropped, *other.dropped}
+            },
+            **{name: getattr(self, name) + getattr(other, name) for name in names},
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The ledger as JSON values."""
+        return asdict(self)
+
+
+class Rows(Protocol):
+    """Rows of pieces. They index, iterate and compare like the list that `rows` returns."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[list[Piece]]: ...
+
+    def rows(self) -> list[list[Piece]]:
+        """Every row, as a list of ``(document, start, length)``."""
+
+
+class Plan(Rows, Protocol):
+    """Rows that were planned from lengths alone, and the count of what they leave out."""
+
+    @property
+    def ledger(self) -> Ledger:
+        """Where every token of the input goes."""
