@@ -1,0 +1,47 @@
+"""The ``batchspec`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
+
+import gc
+import sys
+
+import typer
+
+from batchspec.cli.demo import demo
+from batchspec.cli.pack import pack
+from batchspec.cli.terminal import complain
+from batchspec.spec import CONTRACT_VERSION, BatchSpecError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (demo, pack):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"batchspec {version('batchspec')}, contract {CONTRACT_VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, help="Show the version and exit."
+    ),
+) -> None:
+    """Turn tokenized data into training batches, with every token accounted for."""
+
+
+def main() -> None:
+    """Run the command. It exits with 0, with 1 if a check failed, or with 2 for bad use or input."""
+    gc.set_threshold(100_000)  # Importing Numba makes many objects, none of them garbage.
+    try:
+        app(prog_name="batchspec")
+    except (BatchSpecError, OSError) as error:
+        complain(f"Error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        complain("Error: out of memory. Use a smaller input, or a machine with more memory.")
+        sys.exit(2)
+    finally:
+        gc.freeze()  # Spares the collection at exit.

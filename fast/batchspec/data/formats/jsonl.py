@@ -1,0 +1,100 @@
+"""JSON Lines. Arrow parses whole blocks; Python parses a block line by line when something in it is off."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from batchspec.data.blocks import BadRow, Block
+from batchspec.data.limits import MAX_NESTING, MAX_ROW_BYTES
+from batchspec.data.sources import Source
+from batchspec.data.text import read_lines
+
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def too_deep(text: bytes) -> bool:
+    """Whether JSON text nests past the limit."""
+    if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
+        return False
+    brackets = np.frombuffer(_STRING.sub(b"", text).translate(None, _NOT_BRACKETS), np.uint8)
+    steps = (brackets & 2).view(np.int8) - 1  # That bit is set in [ and {, and not in ] and }.
+    return bool(np.cumsum(steps, dtype=np.int32).max(initial=0) > MAX_NESTING)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        twice = next(key for key, after in zip(keys, keys[1:]) if key == after)  # noqa: RUF007
+        raise ValueError(f"the key {twice!r} appears twice")
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique)
+
+
+def parse_record(text: bytes) -> dict[str, Any] | BadRow:
+    """One JSON object, or what is wrong with it."""
+    if too_deep(text):
+        return BadRow(f"it nests deeper than the limit of {MAX_NESTING} levels")
+    try:
+        record = _DECODER.decode(text.decode())
+    except UnicodeDecodeError as error:
+        return BadRow(f"its byte {error.start + 1} is not UTF-8, so save the file as UTF-8")
+    except json.JSONDecodeError as error:
+        return BadRow(f"it is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})")
+    except ValueError as error:
+        return BadRow(str(error))
+    if not isinstance(record, dict):
+        return BadRow('it is not a JSON object such as {"input_ids": [1, 2]}')
+    return record
+
+
+@dataclass
+class _Lines(Block):
+    text: bytes | None  # None stands for one line that is too long.
+    source: Source
+    first: int
+    size: int
+
+    def table(self, expected: pa.Schema) -> pa.Table | None:
+        if self.text is None:
+            return None
+        lines = [line for line in map(bytes.strip, self.text.split(b"\n")) if line]
+        # Arrow also takes objects that share a line or span several, and a bare null.
+        if not lines or not all(line[0] == 123 and line[-1] == 125 and not too_deep(line) for line in lines):
+            return None
+        try:
+            table = pa.json.read_json(
+                pa.BufferReader(self.text),
+                pa.json.ReadOptions(block_size=max(2**21, 2 * max(map(len, lines)))),
+                pa.json.ParseOptions(explicit_schema=expected, unexpected_field_behavior="ignore"),
+            )
+        except pa.ArrowException:
+            return None
+        return table if len(table) == len(lines) else None
+
+    def records(self) -> Iterator[tuple[int, dict[str, Any] | BadRow]]:
+        if self.text is None:
+            yield 0, BadRow(f"it is longer than the limit of {MAX_ROW_BYTES >> 20} MiB")
+            return
+        for index, line in enumerate(self.text.split(b"\n")):
+            if line and not line.isspace():
+                yield index, parse_record(line)
+
+    def place(self, index: int) -> str:
+        return f"{self.source.name}, line {self.first + index + 1}"
+
+
+def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Block]:
+    first = 0
+    for text, size in read_lines(source):
+        yield _Lines(text, source, first, size)
+        first += 1 if text is None else text.count(b"\n")

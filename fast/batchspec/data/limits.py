@@ -1,0 +1,7 @@
+"""Limits on one row of a file. They are far above real use, and keep a refusal quick."""
+
+MAX_ROW_BYTES = 2**28
+"""The longest line, CSV record or JSON array element: about 40 million tokens written as JSON."""
+
+MAX_NESTING = 64
+"""The deepest nesting of lists and objects. A conversation with tool calls needs about ten."""

@@ -1,0 +1,116 @@
+"""Moving per-token columns by a plan."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchspec.fast.arrow import Column, common_lengths, from_numpy, list_array, read_column
+from batchspec.fast.kernels import Array, Ints
+from batchspec.fast.kernels import copy as kernels
+from batchspec.fast.plan import Rows, as_rows, offsets_of
+from batchspec.spec import faults
+from batchspec.spec.results import Piece
+
+_BYTES_FOR_A_THREAD = 2**22
+_CHUNK_TOKENS = 2**30  # A chunk of an Arrow list holds fewer than 2^31 values.
+
+
+def gather(plan: Iterable[Sequence[Piece]], columns: Mapping[str, Any] | pa.Table) -> pa.Table:
+    """Move every column by `plan`.
+
+    Args:
+        plan: A plan, or any rows of ``(document, start, length)``.
+        columns: An Arrow table, or a mapping from names to Arrow arrays or sequences, with one list of values
+            for each document. Arrow data is read in place.
+
+    Returns:
+        One row for each row of the plan, with every column in its own type, and ``seq_lengths``.
+    """
+    return gather_table(as_rows(plan), read_columns(columns))
+
+
+def read_columns(data: Mapping[str, Any] | pa.Table) -> dict[str, Column]:
+    """View per-token columns that are about to be packed."""
+    names = list(data) if isinstance(data, Mapping) else data.column_names
+    if "seq_lengths" in names:
+        raise faults.already_packed()
+    if not names:
+        raise faults.missing_column("input_ids", names)
+    columns = {name: read_column(name, data[name]) for name in names}
+    common_lengths(columns)
+    return columns
+
+
+def lengths_of(columns: Mapping[str, Column]) -> Ints:
+    return next(iter(columns.values())).lengths
+
+
+def check_pieces(rows: Rows, lengths: Ints) -> None:
+    """Refuse pieces outside the documents. The kernels read raw memory, so this comes before each of them."""
+    piece = kernels.first_outside(rows.documents, rows.starts, rows.lengths, lengths)
+    if piece >= 0:
+        outside = int(rows.documents[piece]), int(rows.starts[piece]), int(rows.lengths[piece])
+        raise faults.bad_piece(outside, len(lengths))
+
+
+def divide(rows: Rows, tokens: int) -> Iterator[Rows]:
+    """Adjacent parts of the rows, of about `tokens` tokens each. There is always at least one."""
+    begins = offsets_of(rows.lengths)[rows.offsets]
+    cuts = sorted({0, *np.searchsorted(begins[:-1], np.arange(0, begins[-1], tokens)).tolist()} - {len(rows)})
+    del begins
+    for low, high in pairwise([*(cuts or [0]), len(rows)]):
+        yield rows[low:high]
+
+
+def gather_table(
+    rows: Rows, columns: Mapping[str, Column], *, write_seq_lengths: bool = True, threads: int | None = None
+) -> pa.Table:
+    """`gather`, for columns that are viewed already."""
+    check_pieces(rows, lengths_of(columns))
+    for name, column in columns.items():
+        column.check_nulls(name, rows.documents, rows.starts, rows.lengths, "PACK-12")
+    batches = []
+    for part in divide(rows, _CHUNK_TOKENS):
+        begins = offsets_of(part.lengths)
+        arrays = {}
+        for name, column in columns.items():
+            values = from_numpy(copy_pieces(part, begins, column, threads))
+            if column.lookup is not None:
+                values = column.lookup.take(values).combine_chunks()
+            elif values.type != column.type.value_type:
+                values = values.cast(column.type.value_type)
+            arrays[name] = list_array(begins[part.offsets], values, column.type)
+        if write_seq_lengths:
+            arrays["seq_lengths"] = list_array(part.offsets, from_numpy(part.lengths.astype(np.int32)))
+        batches.append(pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays)))
+    return pa.Table.from_batches(batches)
+
+
+def cpu_count() -> int:
+    """The processors that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def copy_pieces(rows: Rows, begins: Ints, column: Column, threads: int | None = None) -> Array:
+    """The values of checked pieces, end to end. `begins` are the running totals of their lengths."""
+    values = np.empty(begins[-1], column.dtype)
+    if threads is None:
+        threads = min(cpu_count(), 16, values.nbytes // _BYTES_FOR_A_THREAD)
+
+    def copy(pieces: slice) -> None:
+        target = values.ctypes.data + int(begins[pieces.start]) * values.itemsize
+        arrays = rows.documents[pieces], rows.starts[pieces], rows.lengths[pieces]
+        kernels.copy_pieces(target, column.addresses, values.itemsize, *arrays)
+
+    if threads <= 1:
+        copy(slice(0, None))
+    else:
+        cuts = np.searchsorted(begins, [len(values) * share // threads for share in range(threads + 1)])
+        with ThreadPoolExecutor(threads) as pool:  # One for each call: a pool does not survive a fork.
+            list(pool.map(copy, [slice(low, high) for low, high in pairwise(cuts)]))
+    return values

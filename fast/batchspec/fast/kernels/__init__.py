@@ -1,0 +1,40 @@
+"""Bare Numba kernels. Their callers check the input and allocate the output.
+
+Kernels that call each other share a file, because Numba's cache does not notice a change in another one.
+None uses ``parallel=True``: once such a kernel has run, the OpenMP layer kills forked DataLoader workers.
+Large arrays come from NumPy, which asks the system for huge pages, where Numba does not.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba import extending
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Array = NDArray[Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _compile(function: _Function, **options: object) -> _Function:
+    try:
+        return cast(_Function, numba.njit(cache=True, error_model="numpy", **options)(function))
+    except RuntimeError:  # No cache folder is writable.
+        return cast(_Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile a function that releases the GIL. It may not allocate, so it needs no reference counting."""
+    return _compile(function, nogil=True, _nrt=False)
+
+
+def inline(function: _Function) -> _Function:
+    """Compile a small helper of other kernels."""
+    return _compile(function, _nrt=False, forceinline=True)
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Declare an operation that is written in LLVM's terms."""
+    return cast(Callable[..., Any], extending.intrinsic(function))

@@ -1,0 +1,231 @@
+"""Planning kernels for the packing strategies.
+
+Best fit takes linear time: a counting sort of the pieces, a queue of rows for each amount of free space, and
+a tree of bitsets that finds the next amount with a queue. A second tree lists the lengths that occur, so
+that a small window costs nothing in proportion to ``max_length``.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from batchspec.fast.kernels import Array, Ints, inline, intrinsic, kernel
+
+
+@intrinsic
+def _lowest_bit(_context: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], context.get_constant(types.boolean, False))
+
+    return types.int64(types.int64), emit
+
+
+def new_tree(size: int) -> Ints:
+    """An empty set of integers from 0 to `size`.
+
+    Entry 0 is the number of levels, and entry 1 + k is where level k begins. A bit of level k + 1 says that
+    a word of level k is not zero.
+    """
+    words = [size // 64 + 2]
+    while words[-1] > 2:
+        words.append(words[-1] // 64 + 2)
+    tree = np.zeros(1 + len(words) + sum(words), np.int64)
+    tree[0] = len(words)
+    tree[1 : 1 + len(words)] = [1 + len(words) + sum(words[:level]) for level in range(len(words))]
+    return tree
+
+
+@inline
+def _add(tree: Ints, value: int) -> None:
+    for level in range(tree[0]):
+        at = tree[1 + level] + (value >> 6)
+        before = tree[at]
+        tree[at] = before | (1 << (value & 63))
+        if before != 0:
+            break
+        value >>= 6
+
+
+@inline
+def _remove(tree: Ints, value: int) -> None:
+    for level in range(tree[0]):
+        at = tree[1 + level] + (value >> 6)
+        tree[at] &= ~(1 << (value & 63))
+        if tree[at] != 0:
+            break
+        value >>= 6
+
+
+@inline
+def _next(tree: Ints, value: int) -> int:
+    """The least member that is `value` or more, or -1."""
+    for level in range(tree[0]):
+        word: int = tree[tree[1 + level] + (value >> 6)] >> (value & 63)
+        if word != 0:
+            value += _lowest_bit(word)
+            for below in range(level - 1, -1, -1):
+                value = (value << 6) + _lowest_bit(tree[tree[1 + below] + value])
+            return int(value)
+        value = (value >> 6) + 1
+    return -1
+
+
+@kernel
+def measure(lengths: Ints, max_length: int) -> tuple[int, int, int, int, int]:
+    """Count tokens, tokens past `max_length`, long documents, empty ones, and extra pieces of a split."""
+    tokens = excess = long = empty = extra = 0
+    for length in lengths:
+        tokens += length
+        empty += length == 0
+        if length > max_length:
+            excess += length - max_length
+            long += 1
+            extra += (length - 1) // max_length
+    return tokens, excess, long, empty, extra
+
+
+@kernel
+def best_fit(
+    lengths: Ints,
+    max_length: int,
+    window: int,
+    split: bool,
+    keep_end: bool,
+    trees: tuple[Ints, Ints],
+    by_length: tuple[Array, Array, Array],
+    by_piece: tuple[Array, Array, Array],
+    plan: tuple[Ints, Ints, Ints, Ints],
+) -> int:
+    """Fill `plan`, whose offsets and starts are zeros, and return the number of rows."""
+    gaps, spaces = trees  # A piece's gap is the space that it leaves in an empty row.
+    ends, first, last = by_length
+    order, row_of, link = by_piece
+    offsets, documents, starts, piece_lengths = plan
+    rows = pieces = 0
+    for low in range(0, len(lengths), window):
+        part = lengths[low : low + window]
+
+        # Pieces of max_length come first and fill a row each. The others are counted by gap.
+        for index in range(len(part)):
+            length = part[index]
+            if length >= max_length:
+                for number in range(length // max_length if split else 1):
+                    documents[pieces] = low + index
+                    piece_lengths[pieces] = max_length
+                    start = length - max_length if keep_end and not split else number * max_length
+                    if start:
+                        starts[pieces] = start
+                    pieces += 1
+                    rows += 1
+                    offsets[rows] = pieces
+                length = length % max_length if split else 0
+            if length:
+                if ends[max_length - length] == 0:
+                    _add(gaps, max_length - length)
+                ends[max_length - length] += 1
+
+        # Sort them. A complement marks the remainder of a split document.
+        total, gap = 0, _next(gaps, 0)
+        while gap >= 0:
+            total, ends[gap] = total + ends[gap], total
+            gap = _next(gaps, gap + 1)
+        for index in range(len(part)):
+            length, entry = part[index], index
+            if length >= max_length:
+                length, entry = length % max_length if split else 0, ~index
+            if length:
+                order[ends[max_length - length]] = entry
+                ends[max_length - length] += 1
+
+        # Place them. The best row stays the best for as long as it holds another piece of this length, and
+        # the best amount of space for as long as a row has it.
+        opened, placed, gap = 0, 0, _next(gaps, 0)
+        sizes = offsets[rows + 1 :]
+        while gap >= 0:
+            length, end = max_length - gap, ends[gap]
+            space = -1
+            while placed < end:
+                if space < 0:
+                    space = _next(spaces, length)
+                    space = max_length if space < 0 else space
+                    holds = space // length
+                taken = min(holds, end - placed)
+                left = space - taken * length
+                if space == max_length:
+                    row = opened
+                    opened += 1
+                else:
+                    row = first[space] - 1  # first holds row + 1, so that zero means no queue.
+                    if row == last[space]:
+                        first[space] = 0
+                        _remove(spaces, space)
+                        space = -1
+                    else:
+                        first[space] = link[row] + 1
+                for _ in range(taken):
+                    row_of[np.uint64(placed)] = row
+                    placed += 1
+                sizes[row] += taken
+                if left:
+                    if first[left] == 0:
+                        first[left] = row + 1
+                        _add(spaces, left)
+                    else:
+                        link[last[left]] = row
+                    last[left] = row
+            gap = _next(gaps, gap + 1)
+
+        # Write them row by row, and leave the tables empty for the next window.
+        total = 0
+        for row in range(opened):
+            link[row] = total
+            total += sizes[row]
+            sizes[row] = pieces + total
+        placed, gap = 0, _next(gaps, 0)
+        while gap >= 0:
+            for number in range(np.uint64(placed), np.uint64(ends[gap])):
+                row, index = row_of[number], order[number]
+                at = np.uint64(pieces + link[np.uint64(row)])
+                link[np.uint64(row)] += 1
+                if index < 0:
+                    index = ~index
+                    starts[at] = part[index] - (max_length - gap)
+                documents[at] = low + index
+                piece_lengths[at] = max_length - gap
+            placed = ends[gap]
+            ends[gap] = 0
+            _remove(gaps, gap)
+            gap = _next(gaps, gap + 1)
+        space = _next(spaces, 0)
+        while space >= 0:
+            first[space] = 0
+            _remove(spaces, space)
+            space = _next(spaces, space + 1)
+        rows += opened
+        pieces += total
+    return rows
+
+
+@kernel
+def wrap(lengths: Ints, max_length: int, window: int, plan: tuple[Ints, Ints, Ints, Ints]) -> tuple[int, int]:
+    """Fill `plan`, and return the numbers of rows and of split documents."""
+    offsets, documents, starts, piece_lengths = plan
+    rows = pieces = divided = 0
+    for low in range(0, len(lengths), window):
+        used = max_length
+        for document in range(low, min(low + window, len(lengths))):
+            left, before = lengths[document], pieces
+            while left:
+                if used == max_length:
+                    rows += 1
+                    used = 0
+                taken = min(left, max_length - used)
+                documents[pieces], piece_lengths[pieces] = document, taken
+                starts[pieces] = lengths[document] - left
+                pieces += 1
+                offsets[rows] = pieces
+                used += taken
+                left -= taken
+            divided += pieces - before > 1
+    return rows, divided

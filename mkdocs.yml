@@ -1,0 +1,58 @@
+site_name: batchspec
+site_description: How tokenized data becomes LLM training batches
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: { icon: material/weather-night, name: Dark mode }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: { icon: material/weather-sunny, name: Light mode }
+
+nav:
+  - Home: index.md
+  - Guides:
+      - guides/packing.md
+  - Contract:
+      - contract/index.md
+      - contract/packing.md
+  - Reference:
+      - api.md
+      - benchmarks.md
+      - architecture.md
+
+exclude_docs: "*.py"
+hooks: [docs/hooks.py]
+watch: [spec, reference, fast]
+
+validation:
+  anchors: warn
+  omitted_files: warn
+  unrecognized_links: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [spec, reference, fast]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            members_order: source
+
+markdown_extensions:
+  - attr_list
+  - tables
+  - toc: { permalink: true, toc_depth: 3 }
+  - pymdownx.highlight
+  - pymdownx.superfences

@@ -1,0 +1,66 @@
+"""The project's checks. Plain ``nox`` runs lint, types, tests and docs."""
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests", "docs"]
+nox.options.reuse_venv = "yes"
+nox.options.default_venv_backend = "venv"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def install(session: nox.Session, *groups: str) -> None:
+    """Install the checkout, editable, with these dependency groups."""
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Run strict mypy on the source."""
+    install(session, "types")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests, with seeded and quick property tests. Arguments after -- go to pytest."""
+    install(session, "test")
+    session.run("pytest", *(session.posargs or ["-n", "2", "--dist", "loadfile"]))
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the site into site/."""
+    install(session, "docs")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
+def deep(session: nox.Session) -> None:
+    """Run every property test on 20,000 fresh examples."""
+    install(session, "test")
+    session.run(
+        "pytest", "-m", "hypothesis", "--hypothesis-profile=deep", *(session.posargs or ["-n", "auto"])
+    )
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measure each speed target beside its peer. For the options, pass -- --help."""
+    install(session, "test", "bench")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def generate(session: nox.Session) -> None:
+    """Write the files that are generated from the contract and the code."""
+    install(session)
+    session.run("python", "-c", "from batchspec.spec.contract import export_vectors; export_vectors()")

@@ -1,0 +1,88 @@
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+
+from batchspec import fast
+from tests.benchmarks.tools import (
+    best_times,
+    cost,
+    histogram,
+    lognormal,
+    peak_bytes,
+    report,
+    speedup,
+    token_lists,
+)
+from tests.helpers import run_python, write_jsonl
+
+
+def planning(arguments):
+    """plan_packing against the faster of LightBinPack's obfd and obfdp."""
+    import lightbinpack
+
+    for max_length in (2048, 8192, 131_072):
+        each = []
+        for count in (10**6, 10**7):
+            lengths = lognormal(count, max_length)
+            ours = partial(fast.plan_packing, lengths, max_length)
+            peers = [
+                partial(peer, lengths.tolist(), max_length)
+                for peer in (lightbinpack.obfd, lightbinpack.obfdp)
+            ]
+            # The peer breaks ties differently, so only the number of rows can be equal.
+            assert len(ours()) == len(peers[0]())
+            times = best_times(ours, ours, *peers, rounds=7 if count == 10**6 else 2)
+            speedup(f"{count:,} documents at {max_length:,}", min(times[:2]), min(times[2:]), 8)
+            each.append(min(times[:2]) / count)
+        report("  time for a document, 10M over 1M", each[1] / each[0])
+        report("  memory for a document", peak_bytes(ours) / count, " B", at_most=64)
+
+
+def dataset(arguments):
+    """pack_dataset on 300,000 documents at 2,048, against TRL and against copying the tokens."""
+    import datasets
+    import trl
+
+    warnings.simplefilter("ignore")
+    values, lists = token_lists(lognormal(300_000, 2048))
+    source = datasets.Dataset(pa.table({"input_ids": lists}), fingerprint="benchmark")
+    theirs = partial(trl.pack_dataset, source, 2048)
+    windowed = partial(fast.pack_dataset, source, 2048, map_kwargs={"batch_size": 1000})
+    assert windowed().data.table.equals(theirs().data.table)
+    [peer] = best_times(theirs, rounds=2)
+    same, whole, copy = best_times(windowed, partial(fast.pack_dataset, source, 2048), values.copy, rounds=9)
+    speedup(f"{len(values):,} tokens, TRL's window of 1,000", same, peer, 35)
+    speedup("all at once", whole, peer, 35)
+    cost("all at once, over a plain copy", whole, copy, 1.5)
+
+
+def histograms(arguments):
+    """The rows that bfd needs on published length histograms."""
+    for name, max_length, rows in [
+        ("wikipedia_bert_512", 512, 8_138_483),
+        ("squad_384", 384, 40_631),
+        ("openchat_v1_2048", 2048, 4673),
+    ]:
+        if (lengths := histogram(arguments, name)) is not None:
+            plan = fast.plan_packing(lengths, max_length)
+            assert len(plan) == rows
+            report(
+                name, len(plan), "", detail=f"the tokens fill {-(-plan.ledger.tokens_out // max_length):,}"
+            )
+
+
+def startup(arguments):
+    """Whole commands on a tiny file, with a warm Numba cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = write_jsonl(Path(folder, "in.jsonl"), [{"input_ids": [1, 2, 3]}])
+        command = partial(run_python, "-m", "batchspec.cli")
+        flags = "--max-length", 4, "--output", Path(folder, "out.parquet"), "--overwrite"
+        packing, helping = best_times(partial(command, "pack", source, *flags), partial(command, "--help"))
+    report("batchspec pack", packing, " s", at_most=1)
+    report("batchspec --help", helping, " s")
+
+
+BENCHMARKS = [planning, dataset, histograms, startup]

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+common = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
+settings.register_profile("quick", max_examples=200, derandomize=True, **common)
+settings.register_profile("deep", max_examples=20_000, derandomize=False, print_blob=True, **common)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", params=["reference", "fast"])
+def backend(request):
+    from batchspec import fast, reference
+
+    return {"reference": reference, "fast": fast}[request.param]
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the real command in this process, and gives its exit code, output and errors."""
+    import gc
+    import sys
+    from types import SimpleNamespace
+
+    from batchspec.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["batchspec", *map(str, arguments)])
+        thresholds = gc.get_threshold()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return run
