@@ -2,5 +2,8 @@
 
 from batchspec.reference.columns import gather
 from batchspec.reference.packing import plan_packing
+from batchspec.reference.preference import PreferenceCollator
+from batchspec.reference.sft import SFTCollator
+from batchspec.reference.store import TokenStore
 
-__all__ = ["gather", "plan_packing"]
+__all__ = ["PreferenceCollator", "SFTCollator", "TokenStore", "gather", "plan_packing"]

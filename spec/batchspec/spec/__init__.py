@@ -7,6 +7,7 @@ from batchspec.spec.errors import (
     InputError,
     MissingExtraError,
     OptionError,
+    UntrainableError,
 )
 from batchspec.spec.results import Ledger, Plan, Rows
 
@@ -21,5 +22,6 @@ __all__ = [
     "Plan",
     "Rows",
     "Rule",
+    "UntrainableError",
     "rules",
 ]

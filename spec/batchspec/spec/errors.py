@@ -24,6 +24,10 @@ class InputError(BatchSpecError):
     """The data is malformed."""
 
 
+class UntrainableError(InputError):
+    """An example teaches the model nothing, and ``untrainable`` is ``"error"``."""
+
+
 class MissingExtraError(BatchSpecError, ImportError):
     """An optional dependency is not installed."""
 

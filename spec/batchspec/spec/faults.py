@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterable
 
-from batchspec.spec.errors import InputError
+from batchspec.spec.errors import InputError, UntrainableError
 
 MAX_TOKENS = 2**62
 """The most tokens in one input, so that every count and offset fits 64 bits."""
@@ -28,10 +28,10 @@ def too_many_tokens() -> InputError:
     return InputError("the lengths add up to more than 2^62 tokens. Check that they are lengths.", "PACK-12")
 
 
-def missing_column(name: str, present: Iterable[str]) -> InputError:
+def missing_column(name: str, present: Iterable[str], rule: str = "PACK-12") -> InputError:
     listed = ", ".join(map(repr, present)) or "none"
     return InputError(
-        f"there is no column {name!r}. The columns present are: {listed}. Add it, or rename one.", "PACK-12"
+        f"there is no column {name!r}. The columns present are: {listed}. Add it, or rename one.", rule
     )
 
 
@@ -82,4 +82,87 @@ def already_packed() -> InputError:
         "the data has a 'seq_lengths' column, so it is packed already, and packing it again would merge "
         "its documents. Pack the original data.",
         "PACK-13",
+    )
+
+
+def empty_batch() -> InputError:
+    return InputError("the batch has no examples. Check the sampler, and any filter before it.", "COLL-14")
+
+
+def not_an_example(example: int, value: object) -> InputError:
+    return InputError(
+        f"example {example} is {reprlib.repr(value)}. Pass a list of dicts, such as {{'input_ids': [1, 2]}}.",
+        "COLL-14",
+    )
+
+
+def key_on_some(key: str, having: int, lacking: int) -> InputError:
+    return InputError(
+        f"example {having} has {key!r} but example {lacking} does not. Give it to all examples, or to none.",
+        "COLL-14",
+    )
+
+
+def bad_index(index: object, size: int) -> InputError:
+    return InputError(
+        f"{reprlib.repr(index)} is not an index of the store, which has {size} examples. "
+        "Sample from the same data that you gather.",
+        "COLL-15",
+    )
+
+
+def bad_number(example: int, key: str, value: object) -> InputError:
+    wanted = "True or False" if key == "label" else "one number"
+    return InputError(
+        f"example {example} has {reprlib.repr(value)} as its {key!r}. Give it {wanted}.", "COLL-14"
+    )
+
+
+def bad_segments(example: int, seq_lengths: object, tokens: int) -> InputError:
+    return InputError(
+        f"example {example} has seq_lengths {reprlib.repr(seq_lengths)}, but they must be integers of 0 or more "
+        f"that add up to its {tokens} tokens. Do not cut or pad rows after packing them.",
+        "COLL-14",
+    )
+
+
+def mask_with_hole(example: int) -> InputError:
+    return InputError(
+        f"example {example} has an attention_mask with a 0 between 1s. A mask may mark padding at either end. "
+        "To keep tokens out of the loss, use labels or completion_mask.",
+        "COLL-9",
+    )
+
+
+def partial_pair(piece: object) -> InputError:
+    return InputError(
+        f"the piece {piece} is part of a preference example, which must stay whole. Plan with a max_length "
+        "that holds the longest of store.lengths, and let the collator do the cutting.",
+        "COLL-15",
+    )
+
+
+def bad_spans(example: int, spans: object, tokens: int) -> InputError:
+    return InputError(
+        f"example {example} has image_spans {reprlib.repr(spans)}. Give [start, end) pairs of integers, "
+        f"in order and apart, within its {tokens} tokens.",
+        "VIS-5",
+    )
+
+
+def image_cut(example: int, needed: int) -> InputError:
+    return InputError(
+        f"example {example} would lose an image, or part of one: it needs a max_length of at least {needed}. "
+        "Raise max_length, use smaller images, or drop such examples first with collator.screen(dataset).",
+        "VIS-3",
+    )
+
+
+def untrainable(
+    example: int, fix: str = "drop such examples first with collator.screen(dataset)"
+) -> UntrainableError:
+    return UntrainableError(
+        f"example {example} is untrainable: after the cut it has no target, or its two sides are equal. "
+        f"Raise max_length, change truncation_mode, or {fix}.",
+        "TRUNC-8",
     )

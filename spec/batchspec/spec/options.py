@@ -25,6 +25,11 @@ def as_integer(value: Any) -> int | None:
         return None
 
 
+def as_python(value: Any) -> Any:
+    """Lists and numbers in place of an array or a tensor."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def check_integer(name: str, value: object, rule: str | None, low: int = 1, high: int = MAX_INT64) -> int:
     """Return the option as an ``int`` from `low` to `high`."""
     number = as_integer(value)
@@ -65,3 +70,8 @@ class PackingOptions:
         check_choice("truncation_mode", self.truncation_mode, TRUNCATION_MODES, "PACK-11")
         if self.window is not None:
             self.window = check_integer("window", self.window, "PACK-11")
+
+    @property
+    def truncates(self) -> bool:
+        """Whether the strategy cuts long documents, rather than dividing them."""
+        return self.strategy not in ("bfd_split", "wrapped")

@@ -26,3 +26,21 @@ class Backend:
         if options.get("strategy") != "wrapped" or write_seq_lengths:
             columns["seq_lengths"] = []
         return {**{name: plain(packed[name]) for name in columns}, "ledger": plan.ledger}
+
+    def collate_sft(self, examples: list[Any], **options: Any) -> dict[str, Any]:
+        collator = self.library.SFTCollator(return_tensors="np", **options)
+        return {**collator(examples), "ledger": collator.ledger}
+
+    def collate_preference(self, examples: list[Any], **options: Any) -> dict[str, Any]:
+        collator = self.library.PreferenceCollator(return_tensors="np", **options)
+        return {**collator(examples), "ledger": collator.ledger}
+
+    def gather_rows(self, data: dict[str, Any], **options: Any) -> dict[str, Any]:
+        collator = self.library.SFTCollator(return_tensors="np", **options)
+        batch = collator.gather_rows(self.library.TokenStore.from_examples(data["examples"]), data["rows"])
+        return {**batch, "ledger": collator.ledger}
+
+    def screen(self, examples: list[Any], **options: Any) -> dict[str, Any]:
+        kind = self.library.SFTCollator if "input_ids" in examples[0] else self.library.PreferenceCollator
+        kept, ledger = kind(return_tensors="np", **options).screen(examples)
+        return {"examples": kept, "ledger": ledger}

@@ -1,0 +1,133 @@
+"""The collator for supervised fine-tuning and pre-training."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
+
+from batchspec.reference import layout
+from batchspec.reference.collator import Collator, Numbered, Verdict, needed_for_images
+from batchspec.reference.columns import check_piece
+from batchspec.reference.examples import (
+    Example,
+    Token,
+    common_keys,
+    image_positions,
+    read_tokens,
+    segment_numbers,
+    without_padding,
+)
+from batchspec.reference.layout import Batch, Grid, Segment
+from batchspec.reference.store import TokenStore
+from batchspec.spec import faults
+from batchspec.spec.collation import IGNORE, TARGET_MASKS, CollatorOptions, ExtraColumns, read_extra_columns
+from batchspec.spec.results import Piece
+
+OPTIONAL = ("labels", *TARGET_MASKS, "attention_mask")
+Part = tuple[int, list[Token], list[Token]]  # An example's index, its tokens, and those that go into a row.
+
+
+class SFTCollator(Collator):
+    """Makes padded, packed and padding-free batches."""
+
+    def __init__(
+        self,
+        pad_token_id: int,
+        *,
+        max_length: int | None = None,
+        truncation_mode: str = "keep_start",
+        padding_free: bool = False,
+        pad_to_multiple_of: int | None = None,
+        untrainable: str = "keep",
+        extra_columns: ExtraColumns = (),
+        return_tensors: str = "pt",
+    ) -> None:
+        super().__init__(
+            CollatorOptions(
+                pad_token_id=pad_token_id,
+                max_length=max_length,
+                truncation_mode=truncation_mode,
+                padding_free=padding_free,
+                pad_to_multiple_of=pad_to_multiple_of,
+                untrainable=untrainable,
+                extra_columns=read_extra_columns(extra_columns),
+                return_tensors=return_tensors,
+            )
+        )
+
+    def collate(self, examples: Numbered) -> tuple[Batch, Grid, list[Verdict]]:
+        tokens = self.read(examples)
+        packed = self.options.padding_free or examples[0][1].get("seq_lengths") is not None
+        return self.make_batch([[(index, tokens[index], tokens[index])] for index, _ in examples], packed)
+
+    def gather_rows(self, store: TokenStore, rows: Iterable[list[Piece]]) -> Batch:
+        """COLL-15."""
+        tokens = self.read(list(enumerate(store)))
+        parts: list[list[Part]] = []
+        for row in rows:
+            parts.append([])
+            for index, start, length in row:
+                check_piece((index, start, length), [len(whole) for whole in tokens.values()])
+                parts[-1].append((index, tokens[index], tokens[index][start : start + length]))
+        if not parts:
+            raise faults.empty_batch()
+        return self.accept(*self.make_batch(parts, packed=True))
+
+    def read(self, examples: Numbered) -> dict[int, list[Token]]:
+        extra = list(self.options.extra_columns)
+        keys = common_keys(dict(examples), ["input_ids", *OPTIONAL, *extra, "seq_lengths", "image_spans"])
+        if "image_spans" in keys:
+            self.options.check_vision()
+        columns = ["input_ids", *(key for key in OPTIONAL if key in keys), *extra]
+        return {index: read_example(index, example, columns) for index, example in examples}
+
+    def make_batch(self, rows: list[list[Part]], packed: bool) -> tuple[Batch, Grid, list[Verdict]]:
+        segment_rows: list[list[Segment]] = []
+        verdicts = []
+        for row in rows:
+            segment_rows.append([])
+            for (index, whole, offered), kept in zip(row, cut_row(row, self.options)):
+                segments = [list(tokens) for _, tokens in groupby(kept, lambda token: token.segment)]
+                segment_rows[-1] += segments
+                needed = needed_for_images(whole, kept)
+                verdicts.append(Verdict(index, len(offered), len(kept), not has_target(segments), needed))
+
+        grid = layout.lay_out(segment_rows, self.options)
+        batch = layout.token_columns(grid, self.options)
+        batch["labels"] = layout.column(grid, label, IGNORE)
+        if packed:
+            for cells, labels in zip(grid, batch["labels"]):
+                for at, cell in enumerate(cells):
+                    if cell.position == 0:  # COLL-5
+                        labels[at] = IGNORE
+        return batch | (layout.boundaries(grid) if packed else layout.attention_mask(grid)), grid, verdicts
+
+
+def read_example(index: int, example: Example, columns: list[str]) -> list[Token]:
+    tokens = read_tokens(index, example, {column: column for column in columns})
+    if "attention_mask" in columns:
+        tokens = without_padding(index, tokens)
+    if example.get("seq_lengths") is not None:
+        numbers = segment_numbers(index, example["seq_lengths"], len(tokens))
+        tokens = [replace(token, segment=number) for token, number in zip(tokens, numbers)]
+    if example.get("image_spans") is not None:
+        images = image_positions(index, example["image_spans"], len(tokens))
+        tokens = [replace(token, image=position in images) for position, token in enumerate(tokens)]
+    return tokens
+
+
+def cut_row(row: list[Part], options: CollatorOptions) -> list[list[Token]]:
+    """TRUNC-5: what one window over the whole row leaves of each part."""
+    kept = layout.cut([(number, token) for number, part in enumerate(row) for token in part[2]], options)
+    return [[token for owner, token in kept if owner == number] for number in range(len(row))]
+
+
+def label(token: Token) -> int:
+    """COLL-2, VIS-4."""
+    value: int = token.read("labels" if "labels" in token.values else "input_ids")
+    masks = [token.read(mask) for mask in TARGET_MASKS if mask in token.values]
+    return value if all(masks) and not token.image else IGNORE
+
+
+def has_target(segments: list[Segment]) -> bool:
+    """TRUNC-8."""
+    return any(label(token) != IGNORE for segment in segments for token in segment[1:])
