@@ -18,12 +18,17 @@ nav:
   - Home: index.md
   - Guides:
       - guides/packing.md
+      - guides/collators.md
   - Contract:
       - contract/index.md
       - contract/packing.md
+      - contract/truncation.md
+      - contract/collation.md
+      - contract/vision.md
   - Reference:
       - api.md
       - benchmarks.md
+      - differences.md
       - architecture.md
 
 exclude_docs: "*.py"

@@ -7,6 +7,9 @@ import sys
 from itertools import accumulate
 from pathlib import Path
 
+from batchspec.spec import BatchSpecError
+from batchspec.spec.options import as_python
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -33,3 +36,23 @@ def run_python(*arguments, env=None, check=True, **options):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def outcome(collator, method, *arguments):
+    """What a collator makes of its input, in plain values: a batch and the ledger, or a refusal."""
+    try:
+        batch = getattr(collator, method)(*arguments)
+    except BatchSpecError as error:
+        return type(error), str(error), collator.ledger
+    for key, value in batch.items():
+        if hasattr(value, "dtype"):
+            assert str(value.dtype).removeprefix("torch.") == expected_type(key), key
+    return {key: as_python(value) for key, value in batch.items()}, collator.ledger
+
+
+def expected_type(key):
+    if key.startswith(("cu_seq_lens", "seq_idx")):
+        return "int32"
+    if key.endswith(("weight", "weights", "logps", "margin")):
+        return "float32"
+    return "bool" if key == "label" else "int64"

@@ -1,5 +1,7 @@
 """Hypothesis strategies that several test modules use."""
 
+from itertools import pairwise
+
 from hypothesis import strategies as st
 
 from batchspec.spec.options import STRATEGIES, TRUNCATION_MODES
@@ -22,3 +24,114 @@ def packing_cases(draw, max_lengths=None):
         "truncation_mode": draw(st.sampled_from(TRUNCATION_MODES)),
         "window": draw(st.none() | st.integers(1, 30)),
     }
+
+
+# Few distinct ids, so that rows become equal and tokens equal the padding.
+IDS = st.integers(0, 3) | st.sampled_from([100, 65_535, 2**31, 2**63 - 1])
+NUMBERS = st.floats(-50, 50)
+
+
+def exactly(elements, size):
+    return st.lists(elements, min_size=size, max_size=size)
+
+
+@st.composite
+def collator_options(draw, images=False):
+    multiple = draw(st.none() | st.integers(1, 4))
+    max_length = draw(st.none() | st.integers(1, 12 // (multiple or 1)).map(lambda n: n * (multiple or 1)))
+    return {
+        "pad_token_id": draw(st.sampled_from([0, 2, 50_256])),
+        "max_length": max_length,
+        "truncation_mode": "keep_start" if images and max_length else draw(st.sampled_from(TRUNCATION_MODES)),
+        "pad_to_multiple_of": multiple,
+        "untrainable": draw(st.sampled_from(["keep", "keep", "keep", "error"])),
+        "extra_columns": draw(st.sampled_from([{}, {"kind": -1}, {"kind": 0, "weight": 0.5}])),
+    }
+
+
+def extra_values(padding):
+    return NUMBERS if isinstance(padding, float) else st.integers(-5, 5)
+
+
+@st.composite
+def image_spans(draw, length):
+    edges = sorted(draw(st.lists(st.integers(0, min(length, 6)), max_size=4)))
+    return [[start, end] for start, end in zip(edges[::2], edges[1::2]) if start < end]
+
+
+@st.composite
+def sft_cases(draw, ids=IDS, keys=None):
+    """Well-formed examples with any of the optional keys, and the options of an SFTCollator."""
+    optional = [
+        "labels",
+        "completion_mask",
+        "assistant_masks",
+        "attention_mask",
+        "seq_lengths",
+        "image_spans",
+    ]
+    keys = draw(st.sets(st.sampled_from(optional if keys is None else keys), max_size=3))
+    options = {**draw(collator_options("image_spans" in keys)), "padding_free": draw(st.booleans())}
+    values = {"labels": ids | st.just(-100), "completion_mask": st.integers(0, 1)}
+    values["assistant_masks"] = values["completion_mask"]
+    values = {key: values[key] for key in sorted(keys) if key in values}
+    values |= {name: extra_values(padding) for name, padding in options["extra_columns"].items()}
+    examples = []
+    for length in draw(st.lists(st.integers(0, 14), min_size=1, max_size=4)):
+        left, right = draw(exactly(st.integers(0, 2 * ("attention_mask" in keys)), 2))
+        columns = {"input_ids": ids, **values}
+        example = {key: draw(exactly(value, left + length + right)) for key, value in columns.items()}
+        if "attention_mask" in keys:
+            example["attention_mask"] = [0] * left + [1] * length + [0] * right
+        if "seq_lengths" in keys:
+            cuts = sorted(draw(st.lists(st.integers(0, length), max_size=3)))
+            example["seq_lengths"] = [end - start for start, end in pairwise([0, *cuts, length])]
+        if "image_spans" in keys:
+            example["image_spans"] = draw(image_spans(length))
+        examples.append(example)
+    return examples, options
+
+
+@st.composite
+def preference_cases(draw, ids=IDS):
+    """Well-formed examples of any one form, and the options of a PreferenceCollator."""
+    parts, numbers = draw(
+        st.sampled_from(
+            [
+                (["prompt", "chosen", "rejected"], []),
+                (["prompt", "chosen", "rejected"], ["ref_chosen_logps", "ref_rejected_logps"]),
+                (["chosen", "rejected"], ["margin"]),
+                (["prompt", "completion"], ["label"]),
+                (["prompt", "completion", "KL_completion"], ["label", "ref_logps", "ref_KL_logps"]),
+            ]
+        )
+    )
+    images = "prompt" in parts and draw(st.integers(0, 3)) == 0
+    options = {**draw(collator_options(images)), "align_prompts": draw(st.booleans())}
+    examples = []
+    for _ in range(draw(st.integers(1, 3))):
+        example = {key: draw(st.booleans() if key == "label" else NUMBERS) for key in numbers}
+        head, tail = draw(exactly(st.lists(ids, max_size=4), 2))  # What the parts have in common.
+        for part in parts:
+            example[f"{part}_ids"] = own = draw(st.lists(ids, max_size=6))
+            if draw(st.booleans()):
+                own[:] = head + own[:1] + tail
+            for name, padding in options["extra_columns"].items():
+                example[f"{part}_{name}"] = draw(exactly(extra_values(padding), len(own)))
+        if images:
+            example["image_spans"] = draw(image_spans(len(example["prompt_ids"])))
+        examples.append(example)
+    return examples, options
+
+
+@st.composite
+def piece_rows(draw, lengths):
+    """Any rows of pieces of documents with these lengths."""
+
+    @st.composite
+    def piece(draw):
+        document = draw(st.integers(0, len(lengths) - 1))
+        start = draw(st.just(0) | st.integers(0, lengths[document]))
+        return document, start, lengths[document] - start - draw(st.integers(0, lengths[document] - start))
+
+    return draw(st.lists(st.lists(piece(), max_size=3), min_size=1, max_size=3))

@@ -32,7 +32,18 @@ def test_the_output_loads_and_equals_the_reference(cli, source, output, tmp_path
     loaded = datasets.load_dataset("parquet", data_files=str(output), cache_dir=str(tmp_path / "cache"))
     assert loaded["train"].to_dict() == expected
     report = json.loads(result.out)
-    assert (result.code, report["rows"], report["ledger"]) == (0, len(plan), plan.ledger.to_dict())
+    assert (result.code, report["rows"]) == (0, len(plan))
+    assert report["ledger"] == {**plan.ledger.to_dict(), "untrainable": 1}  # The document of one token.
+
+
+def test_untrainable_documents(cli, source, output):
+    arguments = "pack", source, "--max-length", 4, "--output", output, "--untrainable"
+    assert "example 3 is untrainable" in cli(*arguments, "error").err
+    assert not output.exists()
+    assert json.loads(cli(*arguments, "drop", "--json").out)["ledger"]["dropped"] == {
+        "truncated": 1,
+        "untrainable": 1,
+    }
 
 
 def test_the_summary(cli, source, output):

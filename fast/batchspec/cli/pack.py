@@ -17,6 +17,9 @@ def pack(
     strategy: Annotated[str, Option(help=f"One of {', '.join(STRATEGIES)}.")] = "bfd",
     truncation_mode: flags.TruncationMode = "keep_start",
     window: Annotated[int | None, Option(help="Pack each run of this many documents apart.")] = None,
+    untrainable: Annotated[
+        str, Option(help="What to do with a document that has no target left: keep, drop or error.")
+    ] = "keep",
     write_seq_lengths: Annotated[
         bool, Option("--write-seq-lengths", help="Record the boundaries under wrapped too.")
     ] = False,
@@ -39,7 +42,7 @@ def pack(
         packed = pack_files(
             inputs,
             output,
-            Packer(options, write_seq_lengths),
+            Packer(options, write_seq_lengths, untrainable),
             reading,
             overwrite=overwrite,
             progress=progress,
@@ -63,3 +66,5 @@ def pack(
         say(f"Columns left out: {', '.join(map(repr, packed.left_out))}.")
     if "truncated" in ledger.dropped:
         say("Long documents were cut. To keep every token, use --strategy bfd_split.")
+    if ledger.untrainable and untrainable == "keep":
+        say("Some documents have no target. To leave them out, use --untrainable drop.")

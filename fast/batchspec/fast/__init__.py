@@ -4,5 +4,20 @@ from batchspec.fast.columns import gather
 from batchspec.fast.datasets import pack_dataset
 from batchspec.fast.packing import plan_packing
 from batchspec.fast.plan import Plan, Rows
+from batchspec.fast.preference import PreferenceCollator
+from batchspec.fast.sft import SFTCollator
+from batchspec.fast.store import TokenStore
+from batchspec.fast.vision import VisionPreferenceCollator, VisionSFTCollator
 
-__all__ = ["Plan", "Rows", "gather", "pack_dataset", "plan_packing"]
+__all__ = [
+    "Plan",
+    "PreferenceCollator",
+    "Rows",
+    "SFTCollator",
+    "TokenStore",
+    "VisionPreferenceCollator",
+    "VisionSFTCollator",
+    "gather",
+    "pack_dataset",
+    "plan_packing",
+]

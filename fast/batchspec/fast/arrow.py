@@ -13,6 +13,7 @@ import pyarrow as pa
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.plan import offsets_of
 from batchspec.spec import InputError, faults
+from batchspec.spec.options import as_python
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def list_offsets(chunk: pa.Array) -> Ints:
 def read_column(name: str, data: Any, rule: str = "PACK-12") -> Column:
     """View an Arrow list column, or convert any other sequence of lists."""
     if not isinstance(data, pa.Array | pa.ChunkedArray):
-        data = _convert(name, data, rule)
+        data = convert_lists(name, data, rule)
     if pa.types.is_null(data.type) and not len(data):
         data = pa.array([], pa.list_(pa.int64()))
     if not is_list(data.type):
@@ -140,17 +141,22 @@ def read_column(name: str, data: Any, rule: str = "PACK-12") -> Column:
     return Column(addresses, lengths, dtype, kind, np.sort(np.concatenate(nulls)), lookup, owners)
 
 
-def _convert(name: str, documents: Any, rule: str) -> pa.Array:
+def convert_lists(name: str, documents: Any, rule: str) -> pa.Array:
+    """Copy lists, tuples, arrays or tensors into one Arrow array. None becomes a null."""
     listed = [np.asarray(values) if hasattr(values, "__array__") else values for values in documents]
     for document, values in enumerate(listed):
-        if not isinstance(values, list | tuple | range) and getattr(values, "ndim", 0) != 1:
+        if not isinstance(values, list | tuple | range | None) and getattr(values, "ndim", 0) != 1:
             raise faults.not_a_list(document, name, values, rule)
     try:
-        if len({getattr(values, "dtype", None) for values in listed}) == 1 and hasattr(listed[0], "dtype"):
+        if len({str(getattr(values, "dtype", "")) for values in listed}) == 1 and hasattr(listed[0], "dtype"):
             lengths = np.array([len(values) for values in listed], np.int64)
             return list_array(offsets_of(lengths), pa.array(np.concatenate(listed)))
-        return pa.array([values.tolist() if hasattr(values, "dtype") else list(values) for values in listed])
-    except (pa.ArrowException, OverflowError) as error:
+        plain = [list(values) if isinstance(values, range) else as_python(values) for values in listed]
+        try:
+            return pa.array(plain)
+        except (pa.ArrowInvalid, pa.ArrowTypeError):  # Arrow does not mix booleans with integers.
+            return pa.array([values and [value + 0 for value in values] for values in plain])
+    except (pa.ArrowException, OverflowError, TypeError) as error:
         raise InputError(f"the values of {name!r} do not fit one 64-bit type: {error}.", rule) from None
 
 
@@ -165,3 +171,11 @@ def common_lengths(columns: Mapping[str, Column], rule: str = "PACK-12") -> Ints
         for document in np.flatnonzero(own != lengths)[:1].tolist():
             raise faults.unequal_lengths(document, (first, lengths[document]), (name, own[document]), rule)
     return lengths
+
+
+def row_indices(dataset: Any) -> Ints | None:
+    """The rows of ``dataset.data`` that a selected, filtered or shuffled ``Dataset`` shows."""
+    if dataset._indices is None:
+        return None
+    chunks = [to_numpy(chunk) for chunk in dataset._indices.column(0).chunks]
+    return np.concatenate([np.empty(0, np.int64), *chunks], dtype=np.int64, casting="unsafe")

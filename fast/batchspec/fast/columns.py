@@ -54,8 +54,7 @@ def check_pieces(rows: Rows, lengths: Ints) -> None:
     """Refuse pieces outside the documents. The kernels read raw memory, so this comes before each of them."""
     piece = kernels.first_outside(rows.documents, rows.starts, rows.lengths, lengths)
     if piece >= 0:
-        outside = int(rows.documents[piece]), int(rows.starts[piece]), int(rows.lengths[piece])
-        raise faults.bad_piece(outside, len(lengths))
+        raise faults.bad_piece(rows._piece(piece), len(lengths))
 
 
 def divide(rows: Rows, tokens: int) -> Iterator[Rows]:

@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from batchspec.fast.arrow import Column, to_numpy
+from batchspec.fast.arrow import Column, row_indices
 from batchspec.fast.columns import divide, read_columns
 from batchspec.fast.packer import Packer
 from batchspec.spec import CONTRACT_VERSION, BatchSpecWarning, InputError, Ledger, OptionError, faults
@@ -35,6 +34,7 @@ def pack_dataset(
     map_kwargs: Mapping[str, Any] | None = None,
     *,
     truncation_mode: str = "keep_start",
+    untrainable: str = "keep",
     write_seq_lengths: bool = False,
 ) -> Any:
     """Pack a data set into rows of at most `seq_length` tokens. It replaces ``trl.pack_dataset``.
@@ -49,6 +49,8 @@ def pack_dataset(
             ``cache_file_name`` (for a dict, ``cache_file_names``) writes the rows to that file and maps it,
             instead of holding them in memory.
         truncation_mode: As in `plan_packing`.
+        untrainable: What to do with a document that has no target left: ``"keep"`` counts it, ``"drop"``
+            leaves it out, and ``"error"`` refuses it.
         write_seq_lengths: Write ``seq_lengths`` under ``"wrapped"`` too. The other strategies always do.
 
     Returns:
@@ -56,7 +58,7 @@ def pack_dataset(
         splits'. A stream's counts the latest pass over it in this process, so far.
 
     Warns:
-        BatchSpecWarning: Once, if tokens are cut.
+        BatchSpecWarning: Once, if tokens are cut or untrainable documents are kept.
     """
     datasets = require("datasets", "datasets")
     settings = dict(map_kwargs or {})
@@ -71,6 +73,7 @@ def pack_dataset(
     packer = Packer(
         PackingOptions(seq_length, strategy, truncation_mode, window),
         write_seq_lengths,
+        untrainable,
         threads=check_integer("num_proc", threads, "PACK-11") if threads else None,
     )
     warn = _WarnOnce(seq_length)
@@ -110,23 +113,22 @@ class _WarnOnce:
         self.max_length, self.done = max_length, False
 
     def __call__(self, ledger: Ledger) -> None:
-        if not self.done and "truncated" in ledger.dropped:
+        news = []
+        if "truncated" in ledger.dropped:
+            news.append(
+                f"PACK-5: packing cut {ledger.dropped['truncated']:,} tokens from {ledger.documents_cut:,} "
+                f"documents longer than {self.max_length:,}. To keep every token, use strategy='bfd_split'."
+            )
+        if ledger.untrainable and "untrainable" not in ledger.dropped:
+            news.append(
+                f"TRUNC-8: {ledger.untrainable:,} documents have no target. To leave them out, "
+                "use untrainable='drop'."
+            )
+        if news and not self.done:
             self.done = True
             warnings.warn(
-                f"PACK-5: packing cut {ledger.dropped['truncated']:,} tokens from {ledger.documents_cut:,} "
-                f"documents longer than {self.max_length:,}. The result's .ledger has the counts. "
-                "To keep every token, use strategy='bfd_split'.",
-                BatchSpecWarning,
-                stacklevel=3,
+                " ".join([*news, "The result's .ledger has the counts."]), BatchSpecWarning, stacklevel=3
             )
-
-
-def row_indices(dataset: Any) -> np.ndarray[Any, Any] | None:
-    """The rows of ``dataset.data`` that a selected, filtered or shuffled ``Dataset`` shows."""
-    if dataset._indices is None:
-        return None
-    chunks = [to_numpy(chunk) for chunk in dataset._indices.column(0).chunks]
-    return np.concatenate([np.empty(0, np.int64), *chunks], dtype=np.int64, casting="unsafe")
 
 
 def _dataset_columns(dataset: Any) -> dict[str, Column]:
@@ -188,7 +190,7 @@ class _WindowPacker:
 
     def __call__(self, window: pa.Table | Mapping[str, Any], indices: list[int]) -> Any:
         columns = read_columns(window)
-        plan = self.packer.plan(columns)
+        plan = self.packer.plan(columns, indices[0] if indices else 0)
         self.ledger = self.ledger + plan.ledger if indices and indices[0] else plan.ledger
         self.warn(self.ledger)
         rows = self.packer.gather(plan, columns)

@@ -3,13 +3,44 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from batchspec.fast.arrow import Column
 from batchspec.fast.columns import gather_table, lengths_of
+from batchspec.fast.kernels import Array, Ints
+from batchspec.fast.kernels.read import KINDS, OTHER, find_targets
 from batchspec.fast.packing import plan_rows
 from batchspec.fast.plan import Plan, Rows
-from batchspec.spec.options import PackingOptions, check_flag
+from batchspec.spec import Ledger, faults
+from batchspec.spec.collation import IGNORE, POLICIES, TARGET_MASKS
+from batchspec.spec.options import PackingOptions, check_choice, check_flag
+
+_BLANKS = {"labels": IGNORE, **dict.fromkeys(TARGET_MASKS, 0)}
+
+
+def find_untrainable(columns: Mapping[str, Column], options: PackingOptions) -> Array:
+    """TRUNC-9: which documents are not empty, and have no target in what the strategy keeps of them."""
+    lengths = lengths_of(columns)
+    names = [name for name in _BLANKS if name in columns]
+    if not names:
+        idle: Array = lengths == 1 if options.max_length > 1 or not options.truncates else lengths > 0
+        return idle
+    kept = np.minimum(lengths, options.max_length) if options.truncates else lengths
+    starts = lengths - kept if options.truncation_mode == "keep_end" else np.zeros_like(lengths)
+    found = np.ones(
+        len(lengths), np.bool_
+    )  # Labels that are no integers stop the search, and count as targets.
+    find_targets(
+        np.array([columns[name].addresses for name in names]),
+        np.array([KINDS.get(columns[name].dtype, OTHER) for name in names]),
+        np.array([_BLANKS[name] for name in names]),
+        starts + 1,
+        starts + kept,
+        np.empty((len(names), 64), np.int64),
+        found,
+    )
+    return ~found & (lengths > 0)
 
 
 @dataclass
@@ -18,14 +49,28 @@ class Packer:
 
     options: PackingOptions
     write_seq_lengths: bool = False
+    untrainable: str = "keep"
     threads: int | None = None
 
     def __post_init__(self) -> None:
         check_flag("write_seq_lengths", self.write_seq_lengths, "PACK-11")
+        check_choice("untrainable", self.untrainable, POLICIES, "TRUNC-9")
         self.write_seq_lengths |= self.options.strategy != "wrapped"
 
-    def plan(self, columns: Mapping[str, Column]) -> Plan:
-        return plan_rows(lengths_of(columns), self.options)
+    def plan(self, columns: Mapping[str, Column], first: int = 0) -> Plan:
+        """The plan of the columns. `first` is the number of their first document, for messages."""
+        return self.plan_lengths(lengths_of(columns), find_untrainable(columns, self.options), first)
+
+    def plan_lengths(self, lengths: Ints, idle: Array, first: int = 0) -> Plan:
+        """The plan of documents, of which those that are `idle` are untrainable."""
+        count, tokens = int(np.count_nonzero(idle)), 0
+        if count and self.untrainable == "error":
+            raise faults.untrainable(first + int(np.argmax(idle)), "set untrainable to 'drop'")
+        if count and self.untrainable == "drop":
+            tokens, lengths = int(lengths[idle].sum()), np.where(idle, 0, lengths)
+        plan = plan_rows(lengths, self.options)
+        plan.ledger += Ledger(tokens_in=tokens, dropped={"untrainable": tokens}, untrainable=count)
+        return plan
 
     def gather(self, rows: Rows, columns: Mapping[str, Column]) -> pa.Table:
         return gather_table(rows, columns, write_seq_lengths=self.write_seq_lengths, threads=self.threads)

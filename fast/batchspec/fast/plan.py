@@ -56,6 +56,9 @@ class Rows(Sequence[list[Piece]]):
         for low in range(0, len(self), 1024):
             yield from self[low : low + 1024].rows()
 
+    def _piece(self, index: int) -> Piece:
+        return int(self.documents[index]), int(self.starts[index]), int(self.lengths[index])
+
     def __eq__(self, other: object) -> bool:
         return self.rows() == list(other) if isinstance(other, Sequence) else NotImplemented
 

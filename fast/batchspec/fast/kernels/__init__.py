@@ -30,9 +30,24 @@ def kernel(function: _Function) -> _Function:
     return _compile(function, nogil=True, _nrt=False)
 
 
+def allocating_kernel(function: _Function) -> _Function:
+    """Compile a function that makes small arrays of its own."""
+    return _compile(function)
+
+
+def gil_kernel(function: _Function) -> _Function:
+    """Compile a function that keeps the GIL, and so may read Python objects."""
+    return _compile(function, _nrt=False)
+
+
 def inline(function: _Function) -> _Function:
     """Compile a small helper of other kernels."""
     return _compile(function, _nrt=False, forceinline=True)
+
+
+def view(function: _Function) -> _Function:
+    """Paste a helper that returns a view into its callers: without reference counting it could not return one."""
+    return _compile(function, inline="always")
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,215 @@
+"""Kernels that read documents' values, from arrays of any number type and from Python lists and tuples.
+
+A document is an address and a *kind*. Lists are read through CPython's stable C interface, which is several
+times faster than any conversion in Python and touches only the values that are kept. So these kernels hold
+the GIL.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from batchspec.fast.kernels import Array, Ints, gil_kernel, inline, intrinsic
+
+# As in layout.py. They are repeated because Numba's cache would not notice a change there.
+TARGET, LENGTH, PART, DOCUMENT, START = range(5)
+PADDING = -1
+
+_NUMBERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64")
+KINDS = {np.dtype(name): kind for kind, name in enumerate(_NUMBERS)}
+LIST, TUPLE, OTHER = 10, 11, 12
+
+# What a column may hold.
+IDS, LABELS, MASK, ANY = range(4)
+_IGNORE = -100
+
+_pointer = types.voidptr
+_list_item = types.ExternalFunction("PyList_GetItem", _pointer(_pointer, types.intp))
+_tuple_item = types.ExternalFunction("PyTuple_GetItem", _pointer(_pointer, types.intp))
+_as_integer = types.ExternalFunction("PyLong_AsLongLong", types.int64(_pointer))
+_as_float = types.ExternalFunction("PyFloat_AsDouble", types.float64(_pointer))
+
+
+@intrinsic
+def _at(_context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(_pointer))
+
+    return _pointer(types.int64), emit
+
+
+@intrinsic
+def _typed(_context: Any, address: Any, kind: Any) -> Any:
+    pointer = types.CPointer(kind.instance_type)
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.int64, kind), emit
+
+
+@intrinsic
+def _take_error(_context: Any) -> Any:
+    """Whether Python has an exception pending. It is cleared."""
+
+    def emit(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        python = context.get_python_api(builder)
+        pending = python.c_api_error()
+        python.err_clear()
+        return pending
+
+    return types.boolean(), emit
+
+
+@inline
+def _widen(values: Array, start: int, out: Array) -> int:
+    bits = 0
+    for at in range(len(out)):
+        out[at] = values[start + at]
+        bits |= np.int64(values[start + at])  # type: ignore[assignment]
+    return bits
+
+
+@inline
+def _unbox(address: int, kind: int, start: int, out: Array) -> tuple[bool, int]:
+    bits = 0
+    for at in range(len(out)):
+        item = _list_item(_at(address), start + at) if kind == LIST else _tuple_item(_at(address), start + at)
+        if out.itemsize == 4:
+            real = _as_float(item)
+            if real == -1 and _take_error():
+                return False, 0
+            out[at] = real
+        else:
+            whole = _as_integer(item)
+            if whole == -1 and _take_error():
+                return False, 0
+            out[at] = whole
+            bits |= whole
+    return True, bits
+
+
+@gil_kernel
+def _read(address: int, kind: int, start: int, out: Array, allowed: int) -> bool:
+    """Fill `out`, which is int64 or float32, from `start` on. False if a value is not allowed."""
+    size, floats = len(out), out.itemsize == 4
+    bits = 0  # Every value's bits, joined by or.
+    if kind == 0:
+        bits = _widen(_typed(address, np.int8), start, out)
+    elif kind == 1:
+        bits = _widen(_typed(address, np.uint8), start, out)
+    elif kind == 2:
+        bits = _widen(_typed(address, np.int16), start, out)
+    elif kind == 3:
+        bits = _widen(_typed(address, np.uint16), start, out)
+    elif kind == 4:
+        bits = _widen(_typed(address, np.int32), start, out)
+    elif kind == 5:
+        bits = _widen(_typed(address, np.uint32), start, out)
+    elif kind == 6:
+        bits = _widen(_typed(address, np.int64), start, out)
+    elif kind == 7:
+        bits = _widen(_typed(address, np.uint64), start, out)
+        if bits < 0 and not floats:
+            return False
+    elif kind == 8 and floats:
+        _widen(_typed(address, np.float32), start, out)
+    elif kind == 9 and floats:
+        _widen(_typed(address, np.float64), start, out)
+    elif LIST <= kind <= TUPLE:
+        sound, bits = _unbox(address, kind, start, out)
+        if not sound:
+            return False
+    else:
+        return size == 0
+    if allowed == LABELS and bits < 0:
+        bits = 0
+        for at in range(size):
+            bits |= -1 if out[at] < 0 and out[at] != _IGNORE else 0
+    return allowed == ANY or (bits >> 1 == 0 if allowed == MASK else bits >= 0)
+
+
+@inline
+def _kind(kinds: Ints, document: int) -> Any:
+    return kinds[document if len(kinds) > 1 else 0]
+
+
+@gil_kernel
+def read_runs(
+    runs: Ints, part: int, addresses: Ints, kinds: Ints, shift: int, allowed: int, padding: Any, out: Array
+) -> int:
+    """Fill in the runs of one part, and the padding. Returns a run with a value that is not allowed, or -1."""
+    for index in range(len(runs)):
+        run = runs[index]
+        cells = out[run[TARGET] : run[TARGET] + run[LENGTH]]
+        if run[PART] == part:
+            document = run[DOCUMENT]
+            if not _read(addresses[document], _kind(kinds, document), run[START] + shift, cells, allowed):
+                return index
+        elif run[PART] == PADDING:
+            for at in range(len(cells)):
+                cells[at] = padding
+    return -1
+
+
+@gil_kernel
+def read_segments(addresses: Ints, kinds: Ints, offsets: Ints, lengths: Ints, ends: Ints) -> int:
+    """Turn each document's seq_lengths into the segments' ends. Returns a document where they are off, or -1."""
+    for document in range(len(lengths)):
+        own = ends[offsets[document] : offsets[document + 1]]
+        if not _read(addresses[document], _kind(kinds, document), 0, own, np.int64(IDS)):  # type: ignore[arg-type]
+            return document
+        total = 0
+        for at in range(len(own)):
+            if own[at] > lengths[document] - total:
+                return document
+            total += own[at]
+            own[at] = total
+        if total != lengths[document]:
+            return document
+    return -1
+
+
+@gil_kernel
+def read_attention(addresses: Ints, kinds: Ints, lengths: Ints, block: Ints, skips: Ints, real: Ints) -> int:
+    """Find where each mask's ones begin and count them. Returns a mask that is malformed, or -1."""
+    for document in range(len(lengths)):
+        first, last, ones = lengths[document], -1, 0
+        for start in range(0, lengths[document], len(block)):
+            values = block[: min(len(block), lengths[document] - start)]
+            if not _read(addresses[document], _kind(kinds, document), start, values, np.int64(MASK)):  # type: ignore[arg-type]
+                return document
+            for at in range(len(values)):
+                ones += values[at]
+                first = min(first, start + at if values[at] else first)
+                last = max(last, start + at if values[at] else last)
+        if ones and ones != last - first + 1:
+            return document
+        skips[document], real[document] = first if ones else 0, ones
+    return -1
+
+
+@gil_kernel
+def find_targets(
+    columns: Ints, kinds: Ints, blanks: Ints, starts: Ints, ends: Ints, blocks: Ints, found: Array
+) -> None:
+    """Note the documents in which some position from start to end is not blank in any of the columns.
+
+    `columns` has a row of addresses for each column. Reading stops at the first such position.
+    """
+    for document in range(len(found)):
+        start, hit = starts[document], False
+        while start < ends[document] and not hit:
+            size = min(blocks.shape[1], ends[document] - start)
+            for column in range(len(columns)):
+                values = blocks[column][:size]
+                if not _read(columns[column, document], kinds[column], start, values, np.int64(ANY)):  # type: ignore[arg-type]
+                    return
+            for at in range(size):
+                target = True
+                for column in range(len(columns)):
+                    target &= blocks[column, at] != blanks[column]
+                hit |= target
+            start += size
+        found[document] = hit

@@ -1,0 +1,76 @@
+"""The description of a batch that a collator hands to whatever holds the tokens."""
+
+from typing import Any, NamedTuple
+
+from batchspec.fast.kernels import Array, Ints
+from batchspec.fast.kernels import layout as kernels
+from batchspec.spec import InputError
+
+Batch = dict[str, Any]
+
+
+class Layout(NamedTuple):
+    """Where every token goes. ``kernels.layout`` describes the runs and the verdicts."""
+
+    runs: Ints
+    verdicts: Ints
+    shape: tuple[int, int]
+    cu_seq_lens: Array
+    longest: int
+
+
+class Output(NamedTuple):
+    """A per-token output that is read from the examples.
+
+    Attributes:
+        name: Its key in the batch.
+        sources: The column that each part of an example reads; None for a part that is absent.
+        padding: Its value on padding. A float makes the output float32.
+    """
+
+    name: str
+    sources: tuple[str | None, ...]
+    padding: int | float
+
+
+class Recipe(NamedTuple):
+    """What to write.
+
+    Attributes:
+        outputs: ``input_ids``, and then the extra columns.
+        derived: The outputs that follow from the layout alone.
+        labels: The column that labels come from, if the batch has any.
+        masks: The columns whose zeros mask labels.
+        mask_first: Whether each segment's first label is masked.
+        shift: Whether to write ``shift_labels`` too, from one token further on.
+        paired: Whether an example is untrainable when its two rows are equal.
+    """
+
+    outputs: tuple[Output, ...]
+    derived: tuple[str, ...]
+    labels: str | None = None
+    masks: tuple[str, ...] = ()
+    mask_first: bool = False
+    shift: bool = False
+    paired: bool = False
+
+
+def lay_out(cut: tuple[Ints, Ints], rows: int, flat: bool, multiple: int | None) -> Layout:
+    """Place the runs that a cutting kernel gave."""
+    runs, width, cu_seq_lens, longest = kernels.place(cut[0], rows, flat, multiple or 1)
+    return Layout(runs, cut[1], (1 if flat else rows, width), cu_seq_lens, longest)
+
+
+def boundaries(layout: Layout) -> Batch:
+    """The keys of COLL-6 and COLL-7 that are not per-token."""
+    if layout.shape[0] * layout.shape[1] >= 2**31:
+        raise InputError(
+            "the batch has 2^31 places or more, which cu_seq_lens cannot count. Use fewer rows.", "COLL-6"
+        )
+    return {
+        "cu_seq_lens_q": layout.cu_seq_lens,
+        "cu_seq_lens_k": layout.cu_seq_lens,
+        "max_length_q": layout.longest,
+        "max_length_k": layout.longest,
+        "use_cache": False,
+    }

@@ -1,0 +1,90 @@
+"""Writing a batch on the host."""
+
+import numpy as np
+
+from batchspec.fast.kernels import Array, Ints, read
+from batchspec.fast.kernels import layout as fill
+from batchspec.fast.kernels.layout import COMPLETION, DOCUMENT, LENGTH, PART, START
+from batchspec.fast.layout import Batch, Layout, Recipe
+from batchspec.fast.source import Source
+from batchspec.spec import InputError
+from batchspec.spec.collation import IGNORE
+
+
+class HostRenderer:
+    """Writes batches with Numba. A device's renderer has the same two methods."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def render(self, layout: Layout, recipe: Recipe) -> Batch:
+        """The per-token outputs. It also notes in the layout's verdicts what only the tokens can tell."""
+        runs, shape = layout.runs, layout.shape
+        size = shape[0] * shape[1]
+        flat = {}
+        for name, sources, padding in recipe.outputs:
+            allowed = read.IDS if name == "input_ids" else read.ANY
+            flat[name] = self._read(runs, size, sources, padding, allowed)
+        for name in recipe.derived:
+            out: Array = np.empty(size, np.int32 if name == "seq_idx" else np.int64)
+            flat[name] = out
+            if name == "position_ids":
+                fill.fill_positions(runs, out)
+            elif name == "seq_idx":
+                fill.fill_segments(runs, out)
+            else:
+                fill.fill_mask(runs, out, COMPLETION if name == "completion_mask" else 0)
+        if recipe.labels is not None:
+            for shift in range(1 + recipe.shift):
+                if recipe.labels == "input_ids" and not shift:
+                    labels = np.empty(size, np.int64)
+                    fill.copy_tokens(runs, flat["input_ids"], IGNORE, labels)
+                else:
+                    allowed = read.LABELS if recipe.labels == "labels" else read.IDS
+                    labels = self._read(runs, size, (recipe.labels,), IGNORE, allowed, shift)
+                for mask in recipe.masks:
+                    fill.apply_mask(labels, self._read(runs, size, (mask,), 0, read.MASK, shift), IGNORE)
+                fill.finish_labels(runs, labels, IGNORE, recipe.mask_first, shift == 1, layout.verdicts)
+                flat["shift_labels" if shift else "labels"] = labels
+        if recipe.paired:
+            fill.compare_sides(runs, flat["input_ids"], layout.verdicts)
+        return {name: out.reshape(shape) for name, out in flat.items()}
+
+    def deliver(self, batch: Batch, return_tensors: str) -> Batch:
+        """The batch with its arrays in the form that was asked for."""
+        if return_tensors == "np":
+            return batch
+        import torch
+
+        tensor = torch.from_numpy
+        return {key: tensor(value) if type(value) is np.ndarray else value for key, value in batch.items()}
+
+    def _read(
+        self,
+        runs: Ints,
+        size: int,
+        sources: tuple[str | None, ...],
+        padding: float,
+        allowed: int,
+        shift: int = 0,
+    ) -> Array:
+        source = self.source
+        out = np.empty(size, np.float32 if isinstance(padding, float) else np.int64)
+        for part, name in enumerate(sources):
+            if name is None:
+                continue
+            addresses, _, kinds = source._lists(name)
+            if source._has_nulls(name):
+                own = runs[runs[:, PART] == part]
+                source._check_nulls(name, own[:, DOCUMENT], own[:, START] + shift, own[:, LENGTH])
+            bad = read.read_runs(runs, part, addresses, kinds, shift, allowed, padding, out)
+            if bad >= 0:
+                example, start, length = runs[bad, [DOCUMENT, START, LENGTH]].tolist()
+                fault = source._fault(
+                    name, example, start + shift, length, padding if allowed == read.ANY else None
+                )
+                raise fault or InputError(
+                    f"example {example} has values of the wrong type in {name!r}. Store it as integers.",
+                    "COLL-14",
+                )
+        return out

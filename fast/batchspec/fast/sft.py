@@ -1,0 +1,100 @@
+"""The collator for supervised fine-tuning and pre-training."""
+
+import numpy as np
+
+from batchspec.fast.collator import Collator, renderer_of
+from batchspec.fast.columns import check_pieces
+from batchspec.fast.kernels import Ints
+from batchspec.fast.kernels.layout import cut_rows
+from batchspec.fast.layout import Batch, Layout, Output, Recipe, boundaries, lay_out
+from batchspec.fast.plan import Rows
+from batchspec.fast.source import Documents, Source
+from batchspec.fast.store import TokenStore
+from batchspec.spec.collation import TARGET_MASKS, CollatorOptions, ExtraColumns, read_extra_columns
+
+_USED = ("input_ids", "labels", *TARGET_MASKS, "attention_mask", "seq_lengths", "image_spans")
+
+
+class SFTCollator(Collator):
+    """Makes padded, packed and padding-free batches that are never wider than `max_length`.
+
+    Targets come from ``labels``, ``completion_mask`` and ``assistant_masks``. Examples with ``seq_lengths``,
+    and rows of pieces, make packed batches, in which a model keeps the documents apart.
+
+    Args:
+        pad_token_id: The id that pads rows. It may be the end token.
+        max_length: Cut each example to this many tokens, before padding.
+        truncation_mode: ``"keep_start"`` or ``"keep_end"``.
+        padding_free: Join the examples into one row.
+        pad_to_multiple_of: Round the width up to this, which must divide `max_length`.
+        untrainable: What to do with an example that has no target left: ``"keep"`` counts it and warns once,
+            and ``"error"`` refuses it. To drop such examples, see `screen`.
+        extra_columns: Further per-token columns that move with the tokens: names, which are padded with 0, or
+            a mapping from names to their padding. A float as padding makes a float32 output.
+        return_tensors: ``"pt"`` for torch, or ``"np"`` for NumPy.
+    """
+
+    def __init__(
+        self,
+        pad_token_id: int,
+        *,
+        max_length: int | None = None,
+        truncation_mode: str = "keep_start",
+        padding_free: bool = False,
+        pad_to_multiple_of: int | None = None,
+        untrainable: str = "keep",
+        extra_columns: ExtraColumns = (),
+        return_tensors: str = "pt",
+    ) -> None:
+        options = CollatorOptions(
+            pad_token_id=pad_token_id,
+            max_length=max_length,
+            truncation_mode=truncation_mode,
+            padding_free=padding_free,
+            pad_to_multiple_of=pad_to_multiple_of,
+            untrainable=untrainable,
+            extra_columns=read_extra_columns(extra_columns),
+            return_tensors=return_tensors,
+        )
+        super().__init__(options)
+        self._used = (*_USED, *options.extra_columns)
+        self._outputs = (
+            Output("input_ids", ("input_ids",), options.pad_token_id),
+            *(Output(name, (name,), padding) for name, padding in options.extra_columns.items()),
+        )
+
+    def _collate(self, source: Source, indices: Ints, flat: bool) -> tuple[Batch, Layout]:
+        documents, labels, masks = self._read(source)
+        size = len(indices)
+        rows = Rows(np.arange(size + 1), indices, np.zeros(size, np.int64), documents.lengths[indices])
+        packed = flat or len(documents.segments[0]) > 0
+        derived = ("position_ids", "seq_idx") if packed else ("attention_mask",)
+        return self._render(
+            source, documents, rows, flat, Recipe(self._outputs, derived, labels, masks, packed)
+        )
+
+    def _collate_rows(self, store: TokenStore, rows: Rows) -> tuple[Batch, Layout]:
+        documents, labels, masks = self._read(store)
+        check_pieces(rows, documents.lengths)
+        recipe = Recipe(self._outputs, ("position_ids", "seq_idx"), labels, masks, mask_first=True)
+        return self._render(store, documents, rows, self._options.padding_free, recipe)
+
+    def _read(self, source: Source) -> tuple[Documents, str, tuple[str, ...]]:
+        """Check the examples, and find the columns that their labels come from."""
+        keys = source._keys(self._used)
+        if "image_spans" in keys:
+            self._options.check_vision()
+        labels = "labels" if "labels" in keys else "input_ids"
+        masks = tuple(mask for mask in TARGET_MASKS if mask in keys)
+        for name in (labels, *masks, *self._options.extra_columns):
+            source._lists(name, like="input_ids")
+        return source._documents(keys), labels, masks
+
+    def _render(
+        self, source: Source, documents: Documents, rows: Rows, flat: bool, recipe: Recipe
+    ) -> tuple[Batch, Layout]:
+        pieces = rows.offsets, rows.documents, rows.starts, rows.lengths
+        cut = cut_rows(*pieces, documents.skips, *documents.segments, *documents.images, *self._window)
+        layout = lay_out(cut, len(rows), flat, self._options.pad_to_multiple_of)
+        extra = boundaries(layout) if "seq_idx" in recipe.derived else {}
+        return renderer_of(source).render(layout, recipe) | extra, layout

@@ -1,0 +1,189 @@
+"""Collators for examples with images. They tokenize with a processor, and leave the rest to the text collators."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchspec.fast.collator import Collator
+from batchspec.fast.examples import Examples
+from batchspec.fast.kernels import Array, Ints
+from batchspec.fast.layout import Batch, Layout
+from batchspec.fast.preference import PreferenceCollator
+from batchspec.fast.processing import TOKEN_TYPES, Processing, check_generation_markers
+from batchspec.fast.screening import check_screen, screen
+from batchspec.fast.sft import SFTCollator
+from batchspec.spec import InputError, Ledger, faults
+from batchspec.spec.collation import PAIRED
+from batchspec.spec.options import check_flag
+
+Raw = Sequence[tuple[int, Mapping[str, Any]]]
+
+
+class VisionCollator(ABC):
+    """The base of the vision collators. `tokens` has every kind of token type as an extra column."""
+
+    def __init__(self, processing: Processing, tokens: Collator) -> None:
+        tokens._options.check_vision()
+        self._processing, self._tokens = processing, tokens
+
+    @abstractmethod
+    def _tokenize(self, examples: Raw) -> tuple[list[dict[str, Any]], dict[str, Array], list[str]]:
+        """Examples for the text collator, the image tensors, and the token types that the processor gave."""
+
+    @property
+    def ledger(self) -> Ledger:
+        """The counts of every batch so far, those made in DataLoader workers included."""
+        return self._tokens.ledger
+
+    def __call__(self, examples: Iterable[Mapping[str, Any]]) -> Batch:
+        """Make the batch of these examples."""
+        listed = list(examples)
+        if not listed:
+            raise faults.empty_batch()
+        source, batch, layout = self._collate(list(enumerate(listed)))
+        return self._tokens._accept(source, np.arange(len(listed)), batch, layout)
+
+    def screen(self, data: Any, *, untrainable: str = "drop") -> tuple[Any, Ledger]:
+        """Drop the examples that would lose part of an image, or every target: see `SFTCollator.screen`.
+
+        It runs the processor on one example at a time, and keeps no pixels.
+        """
+        check_screen(data, untrainable)
+
+        def verdicts() -> Iterator[Ints]:
+            for index in range(len(data)):
+                yield self._collate([(index, data[index])])[2].verdicts
+
+        return screen(data, verdicts(), untrainable)
+
+    def _collate(self, examples: Raw) -> tuple[Examples, Batch, Layout]:
+        for index, example in examples:
+            if not isinstance(example, Mapping):
+                raise faults.not_an_example(index, example)
+        tokenized, images, types = self._tokenize(examples)
+        source = Examples(tokenized)
+        batch, layout = self._tokens._collate(
+            source, np.arange(len(tokenized)), self._tokens._options.padding_free
+        )
+        batch = {key: value for key, value in batch.items() if key in types or key not in TOKEN_TYPES}
+        return source, batch | images, layout
+
+
+def _types(example: Mapping[str, Any], name: str, after: int = 0) -> Array:
+    """A kind of token type, with zeros for `after` more tokens of text. All zeros if the processor has none."""
+    return np.pad(example.get(name, np.zeros_like(example["input_ids"])), (0, after))
+
+
+class VisionSFTCollator(VisionCollator):
+    """Makes batches from examples with none, one or several images. It never emits part of an image.
+
+    An example has ``images`` (or one ``image``), and one of: ``text``; ``messages``; or ``prompt`` and
+    ``completion``, as text or as messages. Text holds the processor's image token once for each image.
+    Arguments not listed here are as in `SFTCollator`.
+
+    Args:
+        processor: A transformers processor.
+        truncation_mode: With a `max_length`, only ``"keep_start"``.
+        completion_only_loss: Of a prompt and a completion, train on the completion alone.
+        assistant_only_loss: Of ``messages``, train on the assistant's alone. The chat template must mark them.
+    """
+
+    def __init__(
+        self,
+        processor: Any,
+        *,
+        max_length: int | None = None,
+        truncation_mode: str = "keep_start",
+        pad_to_multiple_of: int | None = None,
+        untrainable: str = "keep",
+        completion_only_loss: bool = True,
+        assistant_only_loss: bool = False,
+        return_tensors: str = "pt",
+    ) -> None:
+        processing = Processing(processor)
+        tokens = SFTCollator(
+            processor.tokenizer.pad_token_id,
+            max_length=max_length,
+            truncation_mode=truncation_mode,
+            pad_to_multiple_of=pad_to_multiple_of,
+            untrainable=untrainable,
+            extra_columns=TOKEN_TYPES,
+            return_tensors=return_tensors,
+        )
+        super().__init__(processing, tokens)
+        self._completion_only = check_flag("completion_only_loss", completion_only_loss, "COLL-2")
+        self._assistant_only = check_flag("assistant_only_loss", assistant_only_loss, "COLL-2")
+        if assistant_only_loss:
+            check_generation_markers(processor.chat_template)
+
+    def _tokenize(self, examples: Raw) -> tuple[list[dict[str, Any]], dict[str, Array], list[str]]:
+        rendered = []
+        for index, example in examples:
+            first = next(
+                (key for key in ("messages", "text", "prompt") if example.get(key) is not None), "messages"
+            )
+            if self._assistant_only and first != "messages":
+                raise InputError(
+                    f"example {index} has no 'messages', which assistant_only_loss needs.", "COLL-2"
+                )
+            rendered.append(
+                self._processing.render(index, example, first, ["completion"] * (first == "prompt"))
+            )
+        tokenized, images = self._processing.process(rendered, self._assistant_only)
+        types = [name for name in TOKEN_TYPES if name in tokenized[0]]
+        for example, text in zip(tokenized, rendered):
+            completion = self._processing.encode("".join(text.completions))
+            prompt = len(example["input_ids"]) if text.completions and self._completion_only else 0
+            example |= {name: _types(example, name, len(completion)) for name in TOKEN_TYPES}
+            example["input_ids"] = np.concatenate([example["input_ids"], completion])
+            example["completion_mask"] = np.arange(len(example["input_ids"])) >= prompt
+        return tokenized, images, types
+
+
+class VisionPreferenceCollator(VisionCollator):
+    """Makes preference batches from examples with none, one or several images.
+
+    An example has ``images`` (or one ``image``), and ``prompt``, ``chosen`` and ``rejected`` as text or as
+    messages. The image tensors appear twice, as the prompts do. The arguments are as in `VisionSFTCollator`.
+    """
+
+    def __init__(
+        self,
+        processor: Any,
+        *,
+        max_length: int | None = None,
+        truncation_mode: str = "keep_start",
+        pad_to_multiple_of: int | None = None,
+        untrainable: str = "keep",
+        return_tensors: str = "pt",
+    ) -> None:
+        processing = Processing(processor)
+        tokens = PreferenceCollator(
+            processor.tokenizer.pad_token_id,
+            max_length=max_length,
+            truncation_mode=truncation_mode,
+            pad_to_multiple_of=pad_to_multiple_of,
+            untrainable=untrainable,
+            extra_columns=TOKEN_TYPES,
+            return_tensors=return_tensors,
+        )
+        super().__init__(processing, tokens)
+
+    def _tokenize(self, examples: Raw) -> tuple[list[dict[str, Any]], dict[str, Array], list[str]]:
+        rendered = [
+            self._processing.render(index, example, "prompt", PAIRED.sides) for index, example in examples
+        ]
+        prompts, images = self._processing.process(rendered)
+        pairs = []
+        for (_, example), text, prompt in zip(examples, rendered, prompts):
+            pair = {key: example.get(key) for key in PAIRED.numbers}
+            pair |= {"prompt_ids": prompt["input_ids"], "image_spans": prompt["image_spans"]}
+            pair |= {f"prompt_{name}": _types(prompt, name) for name in TOKEN_TYPES}
+            for side, completion in zip(PAIRED.sides, text.completions):
+                pair[f"{side}_ids"] = ids = self._processing.encode(completion)
+                pair |= {f"{side}_{name}": np.zeros_like(ids) for name in TOKEN_TYPES}
+            pairs.append(pair)
+        twice = {key: np.concatenate([value, value]) for key, value in images.items()}
+        return pairs, twice, [name for name in TOKEN_TYPES if name in prompts[0]]

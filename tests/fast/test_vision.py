@@ -1,0 +1,162 @@
+import copy
+import pickle
+import re
+
+import datasets
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from trl.trainer import dpo_trainer, sft_trainer
+
+from batchspec import fast
+from batchspec.spec import InputError, OptionError
+from tests.models import FAMILIES, byte_tokenizer, picture, vision_pair
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request):
+    return vision_pair(request.param)
+
+
+@pytest.fixture(scope="module")
+def llava():
+    return vision_pair("llava")[0]
+
+
+def say(role, text):
+    return [{"role": role, "content": text}]
+
+
+def make(form, marker, counts=(1, 0, 2)):
+    """Examples of a form, with these numbers of images."""
+    examples = []
+    for number, count in enumerate(counts):
+        question, answer, other = f"What {number}?", "It is a picture of noise. " * (3 + number), "No. " * 9
+        example = {
+            "text": {"text": marker * count + question + answer},
+            "messages": {"messages": say("user", question) + say("assistant", answer)},
+            "plain": {"prompt": marker * count + question, "completion": answer},
+            "chat": {"prompt": say("user", question), "completion": say("assistant", answer)},
+            "plain pair": {"prompt": marker * count + question, "chosen": answer, "rejected": other},
+            "chat pair": {
+                "prompt": say("user", question),
+                "chosen": say("assistant", answer),
+                "rejected": say("assistant", other),
+            },
+        }[form]
+        examples.append({**example, "images": [picture(number + i, 32, 32 + 16 * i) for i in range(count)]})
+    return examples
+
+
+def collator_for(form):
+    return fast.VisionPreferenceCollator if "pair" in form else fast.VisionSFTCollator
+
+
+FORMS = ["text", "messages", "plain", "chat", "plain pair", "chat pair"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@torch.no_grad()
+def test_cut_batches_run_and_give_the_start_of_the_uncut_logits(family, form):
+    processor, model, marker = family
+    examples = make(form, marker)
+    before = copy.deepcopy(examples)
+    whole = collator_for(form)(processor)(examples)
+    is_image = whole["input_ids"] == model.config.image_token_id
+    needed = int(is_image.nonzero()[:, 1].max()) + 1
+    with pytest.raises(InputError, match=f"example 2 .* at least {needed}"):
+        collator_for(form)(processor, max_length=needed - 1)(examples)
+
+    collator = collator_for(form)(processor, max_length=needed + 14)
+    batch = collator(examples)
+    assert examples == before
+    assert whole["input_ids"].shape[1] > batch["input_ids"].shape[1] == needed + 14
+    for key, value in collator(examples).items():
+        per_token = whole[key].shape == whole["input_ids"].shape
+        assert value.equal(batch[key])
+        assert value.equal(whole[key][:, : needed + 14] if per_token else whole[key])
+    if "labels" in whole:
+        assert (whole["labels"][is_image] == -100).all()
+    real = batch["attention_mask"].bool()
+    logits = [
+        model(**{k: v for k, v in each.items() if k != "completion_mask"}).logits for each in (batch, whole)
+    ]
+    torch.testing.assert_close(logits[0][real], logits[1][:, : needed + 14][real], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_equal_to_trl(family, form):
+    processor, model, marker = family
+    examples = make(form, marker, (1, 2))
+    ours = collator_for(form)(processor, pad_to_multiple_of=8)(examples)
+    if "pair" in form:
+        theirs = dpo_trainer.DataCollatorForVisionPreference(processor, pad_to_multiple_of=8)(examples)
+    else:
+        peer = sft_trainer.DataCollatorForVisionLanguageModeling
+        theirs = peer(processor, pad_to_multiple_of=8, completion_only_loss=form in ("plain", "chat"))(
+            examples
+        )
+        theirs["labels"][theirs["input_ids"] == model.config.image_token_id] = -100  # VIS-4
+    assert ours.keys() == theirs.keys()
+    for key, value in theirs.items():
+        assert ours[key].equal(value), key
+
+
+def test_no_images_at_all_and_a_single_image(family):
+    processor, model, marker = family
+    batch = fast.VisionSFTCollator(processor)(make("chat", marker, (0, 0)))
+    assert "pixel_values" not in batch
+    assert model(**batch).loss.isfinite()
+    [example] = make("chat", marker, (1,))
+    single = {**example, "images": None, "image": example["images"][0]}
+    assert fast.VisionSFTCollator(processor)([single])["input_ids"].equal(
+        fast.VisionSFTCollator(processor)([example])["input_ids"]
+    )
+
+
+@pytest.mark.parametrize(("form", "images"), [("plain", 0), ("plain", 2), ("text", 0), ("plain pair", 2)])
+def test_more_or_fewer_images_than_places(family, form, images):
+    processor, _, marker = family
+    examples = make(form, marker, (1, 1))
+    examples[1]["images"] = [picture(0)] * images
+    with pytest.raises(InputError, match=f"VIS-5: example 1 has {images} images but 1 places"):
+        collator_for(form)(processor)(examples)
+
+
+def test_which_tokens_are_targets(llava):
+    def targets(form, **options):
+        labels = fast.VisionSFTCollator(llava, **options)(make(form, "<image>", (1,)))["labels"]
+        return re.sub("It is.*noise. ", "ANSWER", llava.tokenizer.decode(labels[labels >= 0]))
+
+    assert targets("chat") == targets("messages", assistant_only_loss=True) == "ANSWER<eos>"
+    assert (
+        targets("chat", completion_only_loss=False)
+        == targets("messages")
+        == "<user>What 0?<assistant>ANSWER<eos>"
+    )
+
+
+def test_screening_a_dataset_and_loading_it_in_workers(llava):
+    examples = make("chat", "<image>", (1, 4, 2, 0))
+    for example in examples:
+        parts = [{"type": "image"}] * len(example["images"]) + [{"type": "text", "text": "What?"}]
+        example["prompt"][0]["content"] = parts
+    dataset = datasets.Dataset.from_list(examples)
+    collator = pickle.loads(pickle.dumps(fast.VisionSFTCollator(llava, max_length=14, untrainable="error")))
+    kept, ledger = collator.screen(dataset)
+    assert [len(images) for images in kept["images"]] == [1, 0]
+    assert set(ledger.dropped) == {"image_cut", "truncated", "untrainable"}
+    batches = list(DataLoader(kept, collate_fn=collator, num_workers=2, multiprocessing_context="fork"))
+    assert collator.ledger.tokens_out == ledger.tokens_out == 14 * len(batches)
+
+
+@pytest.mark.parametrize("kind", [fast.VisionSFTCollator, fast.VisionPreferenceCollator])
+def test_refusals(llava, kind):
+    with pytest.raises(OptionError, match="VIS-1"):
+        kind(llava, max_length=64, truncation_mode="keep_end")
+    with pytest.raises(OptionError, match="not a processor"):
+        kind(byte_tokenizer())
+    with pytest.raises(InputError, match="no examples"):
+        kind(llava)([])
+    with pytest.raises(InputError, match="example 0: there is no column"):
+        kind(llava)([{"prompt": "a"}])
