@@ -25,6 +25,7 @@ class Token:
     segment: int = 0
     image: bool = False
     completion: bool = False
+    following: "Token | None" = None  # Only where next-token targets are asked for.
 
     def read(self, column: str, padding: int | float | None = None) -> Any:
         """COLL-14: a value is checked when it is read, and only kept tokens are read."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Self
 
 from batchspec.spec import Ledger, faults
 from batchspec.spec.options import as_integer
@@ -10,6 +11,14 @@ from batchspec.spec.results import Piece
 
 class Rows(list[list[Piece]]):
     """A list of rows, each a list of ``(document, start, length)``."""
+
+    decomposed = False
+    next_token = False
+
+    def of_decomposition(self, next_token: bool) -> Self:
+        """DD-11: mark the rows, so that a collator lays them out as buckets."""
+        self.decomposed, self.next_token = True, next_token
+        return self
 
     def rows(self) -> list[list[Piece]]:
         """The rows, as plain lists."""

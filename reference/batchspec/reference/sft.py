@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from batchspec.reference import layout
 from batchspec.reference.collator import Collator, Numbered, Verdict, needed_for_images
@@ -60,8 +60,16 @@ class SFTCollator(Collator):
         return self.make_batch([[(index, tokens[index], tokens[index])] for index, _ in examples], packed)
 
     def gather_rows(self, store: TokenStore, rows: Iterable[list[Piece]]) -> Batch:
-        """COLL-15."""
+        """COLL-15, DD-11."""
+        decomposed, next_token = getattr(rows, "decomposed", False), getattr(rows, "next_token", False)
         tokens = self.read(list(enumerate(store)))
+        if decomposed and any(store[0].get(key) is not None for key in ("seq_lengths", "image_spans")):
+            raise faults.not_plain()
+        if next_token:
+            tokens = {
+                index: [replace(token, following=following) for token, following in pairwise(whole)]
+                for index, whole in tokens.items()
+            }
         parts: list[list[Part]] = []
         for row in rows:
             parts.append([])
@@ -70,7 +78,14 @@ class SFTCollator(Collator):
                 parts[-1].append((index, tokens[index], tokens[index][start : start + length]))
         if not parts:
             raise faults.empty_batch()
-        return self.accept(*self.make_batch(parts, packed=True))
+
+        dense = decomposed and not self.options.padding_free
+        batch, grid, verdicts = self.make_batch(parts, packed=not dense)
+        if dense:
+            batch = {key: batch[key] for key in batch if key != "attention_mask"} | layout.positions(grid)
+        if next_token:
+            batch["shift_labels"] = layout.column(grid, next_label, IGNORE)
+        return self.accept(batch, grid, verdicts)
 
     def read(self, examples: Numbered) -> dict[int, list[Token]]:
         extra = list(self.options.extra_columns)
@@ -128,6 +143,13 @@ def label(token: Token) -> int:
     return value if all(masks) and not token.image else IGNORE
 
 
+def next_label(token: Token) -> int:
+    """DD-11."""
+    return IGNORE if token.following is None else label(token.following)
+
+
 def has_target(segments: list[Segment]) -> bool:
-    """TRUNC-8."""
-    return any(label(token) != IGNORE for segment in segments for token in segment[1:])
+    """TRUNC-8: whether some token is trained to predict the one after it."""
+    inside = [label(token) for segment in segments for token in segment[1:]]
+    beyond = [next_label(segment[-1]) for segment in segments]
+    return any(value != IGNORE for value in inside + beyond)

@@ -7,12 +7,14 @@ from batchspec.spec.errors import (
     InputError,
     MissingExtraError,
     OptionError,
+    StateError,
     UntrainableError,
 )
-from batchspec.spec.results import Ledger, Plan, Rows
+from batchspec.spec.results import Averages, Ledger, Plan, Rows
 
 __all__ = [
     "CONTRACT_VERSION",
+    "Averages",
     "BatchSpecError",
     "BatchSpecWarning",
     "InputError",
@@ -22,6 +24,7 @@ __all__ = [
     "Plan",
     "Rows",
     "Rule",
+    "StateError",
     "UntrainableError",
     "rules",
 ]

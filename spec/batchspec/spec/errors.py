@@ -28,6 +28,10 @@ class UntrainableError(InputError):
     """An example teaches the model nothing, and ``untrainable`` is ``"error"``."""
 
 
+class StateError(BatchSpecError):
+    """A sampler's saved state is damaged, or belongs to other data or options."""
+
+
 class MissingExtraError(BatchSpecError, ImportError):
     """An optional dependency is not installed."""
 

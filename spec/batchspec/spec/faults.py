@@ -166,3 +166,11 @@ def untrainable(
         f"Raise max_length, change truncation_mode, or {fix}.",
         "TRUNC-8",
     )
+
+
+def not_plain() -> InputError:
+    return InputError(
+        "Dataset Decomposition needs plain documents, but the store has seq_lengths or image_spans. "
+        "Decompose the data from before it was packed.",
+        "DD-11",
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Piece = tuple[int, int, int]
 """Adjacent tokens of one document: ``(document, start, length)``."""
@@ -60,6 +60,18 @@ class Ledger:
     def to_dict(self) -> dict[str, Any]:
         """The ledger as JSON values."""
         return asdict(self)
+
+
+class Averages(NamedTuple):
+    """The averages of DD-10.
+
+    Attributes:
+        length: The average length of a piece.
+        context: The average number of earlier tokens that a token can attend to.
+    """
+
+    length: float
+    context: float
 
 
 class Rows(Protocol):

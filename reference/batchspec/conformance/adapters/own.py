@@ -1,5 +1,6 @@
 """The adapter of batchspec's own back ends, which share their names and arguments."""
 
+import importlib
 from typing import Any
 
 from batchspec.conformance.values import plain
@@ -44,3 +45,36 @@ class Backend:
         kind = self.library.SFTCollator if "input_ids" in examples[0] else self.library.PreferenceCollator
         kept, ledger = kind(return_tensors="np", **options).screen(examples)
         return {"examples": kept, "ledger": ledger}
+
+    def decompose(self, lengths: list[int], **options: Any) -> dict[str, Any]:
+        plan = self.library.decompose(lengths, **options)
+        return {"rows": plan.rows(), "ledger": plan.ledger}
+
+    def dd_steps(self, lengths: list[int], epoch: int = 0, **options: Any) -> dict[str, Any]:
+        sampler = self.library.DDSampler(lengths, **options)
+        sampler.set_epoch(epoch)
+        facts = {name: getattr(sampler, name) for name in ("cycle_boundaries", "ledger")}
+        return {"steps": [batch.rows() for batch in sampler], "step_lengths": sampler.step_lengths(), **facts}
+
+    def dd_batch(self, examples: list[Any], pad_token_id: int, **options: Any) -> dict[str, Any]:
+        store = self.library.TokenStore.from_examples(examples)
+        collator = self.library.SFTCollator(pad_token_id, return_tensors="np")
+        return dict(collator.gather_rows(store, self.library.decompose(store.lengths, **options)))
+
+    def average_lengths(self, rows: Any) -> dict[str, Any]:
+        return dict(self.library.average_lengths(rows)._asdict())
+
+    def hash(self, words: list[int]) -> dict[str, Any]:
+        return {"hash": f"{self._randomness().hash_words(*words):016x}"}
+
+    def shuffle(self, size: int, key: list[int]) -> dict[str, Any]:
+        return {"order": self._randomness().permutation(size, *key)}
+
+    def resume(self, lengths: list[int], state: dict[str, Any], **options: Any) -> dict[str, Any]:
+        kind = self.library.DDSampler if "tokens_per_step" in options else self.library.PackedSampler
+        sampler = kind(lengths, **options)
+        sampler.load_state_dict(state)
+        return {"steps": [batch.rows() for batch in sampler], "state": sampler.state_dict()}
+
+    def _randomness(self) -> Any:
+        return importlib.import_module(f"{self.library.__name__}.randomness")
