@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 
@@ -56,3 +58,20 @@ def expected_type(key):
     if key.endswith(("weight", "weights", "logps", "margin")):
         return "float32"
     return "bool" if key == "label" else "int64"
+
+
+def run_ranks(count, module, *arguments):
+    """Run a module as gloo ranks that talk on loopback only."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": loopback}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+
+    def run(rank):
+        return run_python(
+            "-m", module, *arguments, env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+        )
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))

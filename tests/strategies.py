@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from hypothesis import strategies as st
 
+from batchspec.spec.decomposition import CURRICULA
 from batchspec.spec.options import STRATEGIES, TRUNCATION_MODES
 
 # The sizes straddle the words and the levels of the planner's bitsets.
@@ -135,3 +136,26 @@ def piece_rows(draw, lengths):
         return document, start, lengths[document] - start - draw(st.integers(0, lengths[document] - start))
 
     return draw(st.lists(st.lists(piece(), max_size=3), min_size=1, max_size=3))
+
+
+@st.composite
+def dd_cases(draw):
+    """Lengths, and options of a DDSampler that mostly work with them."""
+    low = draw(st.integers(0, 2))
+    high = low + draw(st.integers(0, 3))
+    count = high - low + 1
+    lengths = draw(st.lists(st.integers(0, 3 * 2**high), min_size=4, max_size=24))
+    mixture = draw(st.sampled_from([None, None, "equal"]) | exactly(st.integers(0, 2 * 2**high), count))
+    odds = st.integers(1, 9) | st.integers(1, 2**120) | st.sampled_from([2**63, 2**64 - 1, 2**64])
+    return lengths, {
+        "tokens_per_step": 2**high * draw(st.sampled_from([1, 1, 2, 3, 4])),
+        "min_length": 2**low,
+        "max_length": 2**high,
+        "mixture": mixture,
+        "token_budget": None if isinstance(mixture, list) else draw(st.none() | st.integers(1, 8 * 2**high)),
+        "curriculum": draw(st.sampled_from(CURRICULA) | exactly(odds, count)),
+        "scale_odds": draw(st.booleans()),
+        "cycles": draw(st.integers(1, 4)),
+        "next_token": draw(st.booleans()),
+        "seed": draw(st.integers(0, 2**64 - 1)),
+    }

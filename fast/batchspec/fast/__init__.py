@@ -2,6 +2,8 @@
 
 from batchspec.fast.columns import gather
 from batchspec.fast.datasets import pack_dataset
+from batchspec.fast.dd_sampler import DDSampler
+from batchspec.fast.decomposition import average_lengths, decompose
 from batchspec.fast.packing import plan_packing
 from batchspec.fast.plan import Plan, Rows
 from batchspec.fast.preference import PreferenceCollator
@@ -10,6 +12,7 @@ from batchspec.fast.store import TokenStore
 from batchspec.fast.vision import VisionPreferenceCollator, VisionSFTCollator
 
 __all__ = [
+    "DDSampler",
     "Plan",
     "PreferenceCollator",
     "Rows",
@@ -17,6 +20,8 @@ __all__ = [
     "TokenStore",
     "VisionPreferenceCollator",
     "VisionSFTCollator",
+    "average_lengths",
+    "decompose",
     "gather",
     "pack_dataset",
     "plan_packing",

@@ -50,9 +50,9 @@ def lengths_of(columns: Mapping[str, Column]) -> Ints:
     return next(iter(columns.values())).lengths
 
 
-def check_pieces(rows: Rows, lengths: Ints) -> None:
+def check_pieces(rows: Rows, lengths: Ints, beyond: int = 0) -> None:
     """Refuse pieces outside the documents. The kernels read raw memory, so this comes before each of them."""
-    piece = kernels.first_outside(rows.documents, rows.starts, rows.lengths, lengths)
+    piece = kernels.first_outside(rows.documents, rows.starts, rows.lengths, lengths, beyond)
     if piece >= 0:
         raise faults.bad_piece(rows._piece(piece), len(lengths))
 

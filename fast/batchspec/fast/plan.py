@@ -3,11 +3,11 @@
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
-from batchspec.fast.kernels import Ints
+from batchspec.fast.kernels import Array, Ints
 from batchspec.spec import InputError, Ledger, faults
 from batchspec.spec.options import as_integer
 from batchspec.spec.results import Piece
@@ -23,7 +23,12 @@ class Rows(Sequence[list[Piece]]):
         documents: Each piece's document.
         starts: Where each piece begins in its document.
         lengths: Each piece's number of tokens.
+        decomposed: Whether the rows come from Dataset Decomposition, and so have one piece each.
+        next_token: Whether a collator reads one token past each piece, for ``shift_labels``.
     """
+
+    decomposed = False
+    next_token = False
 
     def __init__(self, offsets: Ints, documents: Ints, starts: Ints, lengths: Ints) -> None:
         self.offsets, self.documents, self.starts, self.lengths = offsets, documents, starts, lengths
@@ -50,11 +55,19 @@ class Rows(Sequence[list[Piece]]):
             return take_rows(self, np.array(chosen, np.int64))
         offsets = self.offsets[chosen.start : chosen.start + len(chosen) + 1]
         pieces = slice(offsets[0], offsets[-1])
-        return Rows(offsets - offsets[0], self.documents[pieces], self.starts[pieces], self.lengths[pieces])
+        part = Rows(offsets - offsets[0], self.documents[pieces], self.starts[pieces], self.lengths[pieces])
+        return part._like(self)
 
     def __iter__(self) -> Iterator[list[Piece]]:
         for low in range(0, len(self), 1024):
             yield from self[low : low + 1024].rows()
+
+    def _like(self, other: object) -> Self:
+        self.decomposed, self.next_token = (
+            getattr(other, "decomposed", False),
+            getattr(other, "next_token", False),
+        )
+        return self
 
     def _piece(self, index: int) -> Piece:
         return int(self.documents[index]), int(self.starts[index]), int(self.lengths[index])
@@ -91,7 +104,7 @@ def take_rows(rows: Rows, indices: Ints) -> Rows:
     counts = rows.offsets[indices + 1] - firsts
     offsets = offsets_of(counts)
     pieces = np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
-    return Rows(offsets, rows.documents[pieces], rows.starts[pieces], rows.lengths[pieces])
+    return Rows(offsets, rows.documents[pieces], rows.starts[pieces], rows.lengths[pieces])._like(rows)
 
 
 def as_rows(rows: Iterable[Sequence[Piece]]) -> Rows:
@@ -107,7 +120,7 @@ def as_rows(rows: Iterable[Sequence[Piece]]) -> Rows:
             "the rows are malformed. Pass a list of rows, each a list of (document, start, length).",
             "PACK-12",
         ) from None
-    return Rows(offsets_of(np.array([len(row) for row in listed], np.int64)), *pieces.T.copy())
+    return Rows(offsets_of(np.array([len(row) for row in listed], np.int64)), *pieces.T.copy())._like(rows)
 
 
 def read_lengths(lengths: Any) -> Ints:
@@ -137,3 +150,8 @@ def read_lengths(lengths: Any) -> Ints:
     if bits * len(array) > faults.MAX_TOKENS and sum(array.tolist()) > faults.MAX_TOKENS:
         raise faults.too_many_tokens()
     return np.ascontiguousarray(array, np.int64)
+
+
+def length_bytes(lengths: Array) -> Iterator[bytes]:
+    """The lengths as little-endian int64, a part at a time."""
+    return (lengths[low : low + 2**16].astype("<i8").tobytes() for low in range(0, len(lengths), 2**16))

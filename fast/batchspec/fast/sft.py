@@ -10,6 +10,7 @@ from batchspec.fast.layout import Batch, Layout, Output, Recipe, boundaries, lay
 from batchspec.fast.plan import Rows
 from batchspec.fast.source import Documents, Source
 from batchspec.fast.store import TokenStore
+from batchspec.spec import faults
 from batchspec.spec.collation import TARGET_MASKS, CollatorOptions, ExtraColumns, read_extra_columns
 
 _USED = ("input_ids", "labels", *TARGET_MASKS, "attention_mask", "seq_lengths", "image_spans")
@@ -75,9 +76,14 @@ class SFTCollator(Collator):
 
     def _collate_rows(self, store: TokenStore, rows: Rows) -> tuple[Batch, Layout]:
         documents, labels, masks = self._read(store)
-        check_pieces(rows, documents.lengths)
-        recipe = Recipe(self._outputs, ("position_ids", "seq_idx"), labels, masks, mask_first=True)
-        return self._render(store, documents, rows, self._options.padding_free, recipe)
+        flat = self._options.padding_free
+        if rows.decomposed and (len(documents.segments[0]) or len(documents.images[0])):
+            raise faults.not_plain()
+        check_pieces(rows, documents.lengths, beyond=int(rows.next_token))
+        packed = flat or not rows.decomposed
+        derived = ("position_ids", "seq_idx") if packed else ("position_ids",)
+        recipe = Recipe(self._outputs, derived, labels, masks, packed, rows.next_token)
+        return self._render(store, documents, rows, flat, recipe)
 
     def _read(self, source: Source) -> tuple[Documents, str, tuple[str, ...]]:
         """Check the examples, and find the columns that their labels come from."""

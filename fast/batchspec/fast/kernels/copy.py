@@ -30,13 +30,13 @@ def _prefetch(_context: Any, address: Any) -> Any:
 
 
 @kernel
-def first_outside(documents: Ints, starts: Ints, lengths: Ints, document_lengths: Ints) -> int:
-    """The first piece that is not inside its document, or -1."""
+def first_outside(documents: Ints, starts: Ints, lengths: Ints, document_lengths: Ints, beyond: int) -> int:
+    """The first piece that is not inside its document, with `beyond` tokens to spare, or -1."""
     for piece in range(len(documents)):
         document, start, length = documents[piece], starts[piece], lengths[piece]
         if not 0 <= document < len(document_lengths) or start < 0:
             return piece
-        if not 0 <= length <= document_lengths[document] - start:
+        if not 0 <= length <= document_lengths[document] - start - beyond:
             return piece
     return -1
 
