@@ -19,12 +19,17 @@ nav:
   - Guides:
       - guides/packing.md
       - guides/collators.md
+      - guides/pretraining.md
+      - guides/files.md
+      - guides/scale.md
   - Contract:
       - contract/index.md
       - contract/packing.md
       - contract/truncation.md
       - contract/collation.md
       - contract/vision.md
+      - contract/decomposition.md
+      - contract/sampling.md
   - Reference:
       - api.md
       - benchmarks.md

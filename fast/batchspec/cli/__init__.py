@@ -5,13 +5,15 @@ import sys
 
 import typer
 
+from batchspec.cli.decompose import decompose
 from batchspec.cli.demo import demo
 from batchspec.cli.pack import pack
+from batchspec.cli.stats import stats
 from batchspec.cli.terminal import complain
 from batchspec.spec import CONTRACT_VERSION, BatchSpecError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, pack):
+for command in (demo, stats, pack, decompose):
     app.command()(command)
 
 

@@ -16,7 +16,7 @@ from batchspec.spec.options import PackingOptions
 _BATCH_SIZE = 8
 
 
-def _docstrings() -> list[bytes]:
+def docstrings() -> list[bytes]:
     """The docstrings of the standard library's top-level modules. They are parsed, never imported."""
     found = []
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
@@ -41,7 +41,7 @@ def demo(max_length: flags.MaxLength = 2048, json: flags.Json = False) -> None:
 
     from batchspec import fast, reference
 
-    texts = _docstrings()
+    texts = docstrings()
     lengths = [len(text) for text in texts]
     columns = {"input_ids": [np.frombuffer(text, np.uint8) for text in texts]}
     fast.gather(fast.plan_packing(lengths, max_length), columns)

@@ -1,31 +1,114 @@
 """The arguments and flags that several commands take."""
 
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-_READING = "Reading"
+from batchspec.cli.terminal import progress_bars
+from batchspec.spec import OptionError
 
-Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="JSON Lines or Parquet files.")]
-Tokenizer = Annotated[
-    str | None,
-    Option(metavar="NAME_OR_PATH", help="Tokenize text with this tokenizer.", rich_help_panel=_READING),
-]
-EosToken = Annotated[
-    str | None, Option(help="The end token, if not the tokenizer's own.", rich_help_panel=_READING)
-]
-TextColumn = Annotated[
-    str | None, Option(help="The column to tokenize, if not 'text'.", rich_help_panel=_READING)
-]
-Columns = Annotated[
-    list[str] | None,
-    Option(
-        "--column",
-        help="Keep only input_ids and this per-token column. May be repeated.",
-        rich_help_panel=_READING,
+if TYPE_CHECKING:
+    from batchspec.data.job import Job
+    from batchspec.data.shards import Target
+
+Inputs = Annotated[
+    list[str],
+    Argument(
+        metavar="INPUT...", help="Files, folders or globs, or - for standard input.", show_default=False
     ),
 ]
 MaxLength = Annotated[int, Option(help="The most tokens in a row.")]
 TruncationMode = Annotated[str, Option(help="The end of a long document to keep: keep_start or keep_end.")]
+Format = Annotated[str | None, Option("--format", help="A folder's shards: arrow (the default) or parquet.")]
+ShardTokens = Annotated[int | None, Option(help="About how many tokens go in a shard. The default is 2^28.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
+Plot = Annotated[Path | None, Option(help="Draw a picture into this .png, .svg or .pdf file.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _reading(text: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="Reading", **more)
+
+
+@dataclass
+class Reading:
+    """The flags of every command that reads a corpus."""
+
+    tokenizer: Annotated[
+        str | None, _reading("Tokenize text with this tokenizer.", metavar="NAME_OR_PATH")
+    ] = None
+    eos_token: Annotated[str | None, _reading("The end token, if not the tokenizer's own.")] = None
+    text_column: Annotated[str | None, _reading("The column to tokenize, if it has an unusual name.")] = None
+    chat_template: Annotated[
+        Path | None, _reading("A file with a chat template, if not the tokenizer's own.")
+    ] = None
+    assistant_only: Annotated[bool, _reading("Of messages, only the assistant's are targets.")] = True
+    columns: Annotated[
+        list[str] | None,
+        _reading("Keep only input_ids and this per-token column. May be repeated.", "--column"),
+    ] = None
+    skip_bad_rows: Annotated[bool, _reading("Pass over broken rows, and count them.", "--skip-bad-rows")] = (
+        False
+    )
+    engine: Annotated[str, _reading("Where the work runs: local or ray.")] = "local"
+    ray_address: Annotated[
+        str | None, _reading("The Ray cluster to join. By default one is started here.")
+    ] = None
+    workers: Annotated[
+        int | None, _reading("The number of Ray workers. By default one for each processor.")
+    ] = None
+
+    @contextmanager
+    def open(
+        self, inputs: list[str], target: "Target | None" = None, sample: int | None = None
+    ) -> Iterator["Job"]:
+        """Read the inputs, showing progress."""
+        from batchspec.data.corpus import ReadOptions
+        from batchspec.data.job import Running, open_job
+        from batchspec.data.texts import Tokenizing
+
+        tokenizing = None
+        if self.tokenizer is not None:
+            tokenizing = Tokenizing(
+                tokenizer=self.tokenizer,
+                eos_token=self.eos_token,
+                text_column=self.text_column,
+                chat_template=self.chat_template.read_text("utf-8-sig", "replace")
+                if self.chat_template
+                else None,
+                assistant_only=self.assistant_only,
+            )
+        elif self.eos_token or self.text_column or self.chat_template:
+            raise OptionError("--eos-token, --text-column and --chat-template need --tokenizer.")
+        options = ReadOptions(
+            tokenizing=tokenizing, columns=self.columns, skip_bad_rows=self.skip_bad_rows, sample=sample
+        )
+        with progress_bars() as progress:
+            running = Running(
+                engine=self.engine, ray_address=self.ray_address, workers=self.workers, progress=progress
+            )
+            with open_job(inputs, options, running, target) as job:
+                yield job
+
+
+def reads_corpus(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags of `Reading`. It receives them as its first argument."""
+    own = list(inspect.signature(command).parameters.values())[1:]
+    shared = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for parameter in inspect.signature(Reading).parameters.values()
+    ]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        command(Reading(**{field.name: values.pop(field.name) for field in fields(Reading)}), **values)
+
+    run.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
+    return run

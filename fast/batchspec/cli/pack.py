@@ -6,14 +6,17 @@ from typing import Annotated
 from typer import Option
 
 from batchspec.cli import flags
-from batchspec.cli.terminal import progress_bars, say, show_json, show_ledger
+from batchspec.cli.terminal import say, show_json, show_ledger, show_notes
+from batchspec.spec import Ledger
 from batchspec.spec.options import STRATEGIES, PackingOptions
 
 
+@flags.reads_corpus
 def pack(
+    reading: flags.Reading,
     inputs: flags.Inputs,
     max_length: flags.MaxLength,
-    output: Annotated[Path, Option(help="The Parquet file to write.")],
+    output: Annotated[Path, Option(help="A .parquet file, or a folder of shards.")],
     strategy: Annotated[str, Option(help=f"One of {', '.join(STRATEGIES)}.")] = "bfd",
     truncation_mode: flags.TruncationMode = "keep_start",
     window: Annotated[int | None, Option(help="Pack each run of this many documents apart.")] = None,
@@ -23,47 +26,32 @@ def pack(
     write_seq_lengths: Annotated[
         bool, Option("--write-seq-lengths", help="Record the boundaries under wrapped too.")
     ] = False,
+    kind: flags.Format = None,
+    shard_tokens: flags.ShardTokens = None,
     overwrite: flags.Overwrite = False,
     json: flags.Json = False,
-    tokenizer: flags.Tokenizer = None,
-    eos_token: flags.EosToken = None,
-    text_column: flags.TextColumn = None,
-    columns: flags.Columns = None,
 ) -> None:
     """Pack documents into rows of at most --max-length tokens."""
     options = PackingOptions(max_length, strategy, truncation_mode, window)
 
-    from batchspec.data.corpus import ReadOptions
-    from batchspec.data.pack import pack_files
+    from batchspec.data.pack import pack_corpus
+    from batchspec.data.shards import choose_target
     from batchspec.fast.packer import Packer
 
-    reading = ReadOptions(tokenizer=tokenizer, eos_token=eos_token, text_column=text_column, columns=columns)
-    with progress_bars() as progress:
-        packed = pack_files(
-            inputs,
-            output,
-            Packer(options, write_seq_lengths, untrainable),
-            reading,
-            overwrite=overwrite,
-            progress=progress,
-        )
-    ledger = packed.ledger
+    packer = Packer(options, write_seq_lengths, untrainable)
+    target = choose_target(output, kind, shard_tokens, overwrite)
+    with reading.open(inputs, target) as job:
+        manifest = pack_corpus(job, packer, target)
+    ledger = Ledger(**manifest["ledger"])
     if json:
-        show_json(
-            {
-                "output": str(output),
-                "rows": packed.rows,
-                "fill": ledger.fill,
-                "columns": packed.columns,
-                "columns_left_out": packed.left_out,
-                "ledger": ledger.to_dict(),
-            }
-        )
+        facts = {key: manifest[key] for key in ("rows", "columns", "input_hash", "ledger")}
+        show_json({"output": str(output), "fill": ledger.fill, **facts, **job.notes()})
         return
-    say(f"Wrote {packed.rows:,} rows of at most {max_length:,} tokens to {output}. Fill: {ledger.fill:.2%}.")
+    say(
+        f"Wrote {manifest['rows']:,} rows of at most {max_length:,} tokens to {output}. Fill: {ledger.fill:.2%}."
+    )
     show_ledger(ledger)
-    if packed.left_out:
-        say(f"Columns left out: {', '.join(map(repr, packed.left_out))}.")
+    show_notes(job.notes())
     if "truncated" in ledger.dropped:
         say("Long documents were cut. To keep every token, use --strategy bfd_split.")
     if ledger.untrainable and untrainable == "keep":

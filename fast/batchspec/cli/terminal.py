@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -49,8 +49,21 @@ def show_ledger(ledger: Ledger) -> None:
         ("Documents split", ledger.documents_split),
         ("Documents dropped", ledger.documents_dropped),
         ("Untrainable examples", ledger.untrainable),
+        ("Bad rows skipped", ledger.bad_rows),
     ]
     show_table(None, [*counts, *(row for row in if_any if row[1])])
+
+
+def show_notes(notes: Mapping[str, Sequence[str]]) -> None:
+    """Print what the reader did not use."""
+    if columns := notes["columns_left_out"]:
+        say(f"Columns left out: {', '.join(map(repr, columns))}.")
+    if files := notes["files_passed_over"]:
+        say(
+            f"Files of no known kind were passed over: {', '.join(files[:3])}{', and more' * (len(files) > 3)}."
+        )
+    for fault in notes["first_bad_rows"]:
+        say(f"Skipped {fault}.")
 
 
 @contextmanager

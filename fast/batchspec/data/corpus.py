@@ -1,8 +1,9 @@
-"""The one reader: any input becomes a memory-mapped Arrow table of tokens."""
+"""The one reader: any input becomes memory-mapped Arrow tables of tokens."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,103 +11,140 @@ import numpy as np
 import pyarrow as pa
 
 from batchspec.data.blocks import BadRow
-from batchspec.data.formats import read_blocks
+from batchspec.data.engines import Advance, Engine
+from batchspec.data.formats import read_blocks, split
 from batchspec.data.shapes import Tokenized, detect_tokenized, keys_of
-from batchspec.data.sources import Source
-from batchspec.data.spool import Spooler, map_arrow, write_arrow
-from batchspec.data.tokenize import Text, detect_text
+from batchspec.data.source import Source
+from batchspec.data.spool import SHOWN_FAULTS, Part, Spool, bad_row, count_rows, write_part
+from batchspec.data.texts import Text, Tokenizing, detect_text
 from batchspec.fast.arrow import numpy_type
+from batchspec.fast.plan import offsets_of
+from batchspec.fast.randomness import hash_words, shuffled
 from batchspec.spec import InputError
+from batchspec.spec.options import check_integer
 
-Progress = Callable[[str, int], Callable[[int], None]]
+Progress = Callable[[str, int], Advance]
 """Called with a stage's name and size. It returns what to call with each amount of progress."""
 
-_SAMPLE_ROWS = 100
+SAMPLE_ROWS = 100
+"""The rows that tell the shape of a corpus."""
 
 
-def no_progress(stage: str, total: int) -> Callable[[int], None]:
+def no_progress(stage: str, total: int) -> Advance:
     return lambda amount: None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to get tokens from the rows of a file."""
+    """How to get tokens from the rows of a file. `sample` is a number of rows to pick at random."""
 
-    tokenizer: str | None = None
-    eos_token: str | None = None
-    text_column: str | None = None
+    tokenizing: Tokenizing | None = None
     columns: Sequence[str] | None = None
+    skip_bad_rows: bool = False
+    sample: int | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Corpus:
-    """The tokens of some files.
+    """The tokens of some files. It is small and pickles: the tokens stay on disk.
 
     Attributes:
-        table: The per-token columns, memory-mapped.
+        parts: The documents, in order.
         left_out: The input's other columns.
+        faults: What is wrong with the first few of the `bad_rows` that were skipped.
+        sampled_from: The rows of the input, if only some were read.
     """
 
-    table: pa.Table
+    parts: list[Part]
+    schema: pa.Schema
     left_out: list[str]
+    bad_rows: int
+    faults: list[str]
+    sampled_from: int | None
+
+    def table(self) -> pa.Table:
+        """Map all the parts."""
+        tables = [pa.Table.from_arrays(part.table().columns, schema=self.schema) for part in self.parts]
+        return pa.concat_tables(tables) if tables else self.schema.empty_table()
 
 
-def read_corpus(sources: list[Source], options: ReadOptions, folder: Path, progress: Progress) -> Corpus:
-    """Read the sources, spooling them into `folder`."""
+def read_corpus(
+    sources: list[Source], options: ReadOptions, folder: Path, engine: Engine, progress: Progress
+) -> Corpus:
+    """Read the sources, spooling into `folder` what cannot be mapped as it is."""
     shape, left_out = _detect(sources, options)
-    advance = progress("Reading", sum(source.path.stat().st_size for source in sources))
-    spooler = Spooler(shape)
-    paths = [
-        path
-        for number, source in enumerate(sources)
-        for path in spooler.spool(source, folder / f"spool-{number}", advance)
+    size = sum(path.stat().st_size for source in sources for path in source.files)
+    pieces = [piece for source in sources for piece in split(source)]
+    spools = [
+        Spool(piece, shape, folder / f"spool-{at}", options.skip_bad_rows) for at, piece in enumerate(pieces)
     ]
-    return Corpus(
-        _join([map_arrow(path) for path in paths] or [shape.schema.empty_table()], folder), left_out
-    )
+    total = None
+    if options.sample is not None:
+        count = check_integer("sample", options.sample, None)
+        counts = engine.run((partial(count_rows, piece) for piece in pieces), progress("Counting", size))
+        if count < sum(counts):
+            total = sum(counts)
+            wanted = np.sort(shuffled(0, count, total, hash_words(0)))
+            for spool, (low, high) in zip(spools, pairwise(offsets_of(np.array(counts)))):
+                spool.wanted = wanted[(wanted >= low) & (wanted < high)] - low
+
+    spools = engine.run(spools, progress("Reading", size))
+    parts = [part for spool in spools for part in spool.parts]
+    schema = _widest([part.schema for part in parts] or [shape.schema])
+    narrow = [at for at, part in enumerate(parts) if part.schema.types != schema.types]
+    tasks = (partial(_widen, parts[at], schema, folder / f"widened-{at}.arrow") for at in narrow)
+    for at, part in zip(narrow, engine.run(tasks, no_progress("", 0))):
+        parts[at] = part
+    faults = [fault for spool in spools for fault in spool.faults][:SHOWN_FAULTS]
+    bad_rows = sum(spool.bad_rows for spool in spools)
+    if bad_rows and not parts:
+        raise InputError(f"every row is bad. {faults[0]}.", "PACK-12")
+    return Corpus(parts, schema, left_out, bad_rows, faults, total)
+
+
+def detect_shape(sample: list[dict[str, Any]], options: ReadOptions, where: str) -> Tokenized | Text:
+    text = options.tokenizing and detect_text(sample, options.tokenizing, where)
+    return text or detect_tokenized(sample, options.columns, where)
 
 
 def _detect(sources: list[Source], options: ReadOptions) -> tuple[Tokenized | Text, list[str]]:
     sample: list[dict[str, Any]] = []
-    where = sources[0].name
     for source in sources:
         rows = ((block, index, row) for block in read_blocks(source) for index, row in block.records())
-        for block, index, row in islice(rows, _SAMPLE_ROWS):
+        for block, index, row in rows if options.skip_bad_rows else islice(rows, SAMPLE_ROWS):
             if not isinstance(row, BadRow):
                 sample.append(row)
-            elif not sample:
-                raise InputError(f"{block.place(index)}: {row}. Mend or remove that row.", "PACK-12")
+            elif not options.skip_bad_rows:
+                raise bad_row(block.place(index), row)
+            if len(sample) == SAMPLE_ROWS:
+                break
         if sample:
-            where = source.name
             break
-    text = None
-    if options.tokenizer is not None:
-        text = detect_text(sample, options.tokenizer, options.eos_token, options.text_column, where)
-    shape = text or detect_tokenized(sample, options.columns, where)
-    used = text.keys if text else shape.schema.names
+    shape = detect_shape(sample, options, source.name)
+    used = shape.keys if isinstance(shape, Text) else shape.schema.names
     return shape, [key for key in keys_of(sample) if key not in used]
 
 
-def _join(tables: list[pa.Table], folder: Path) -> pa.Table:
-    """One table, in types that hold the values of all. Tables of narrower types are written again."""
+def _widest(schemas: list[pa.Schema]) -> pa.Schema:
+    """Types that hold the values of all."""
     fields = []
-    for name in tables[0].column_names:
-        kinds = {table.schema.field(name).type for table in tables}
-        if len(kinds) > 1:
-            dtypes = [numpy_type(kind.value_type) for kind in kinds]
+    for name in schemas[0].names:
+        kinds = [schema.field(name).type for schema in schemas]
+        if any(kind != kinds[0] for kind in kinds):
+            dtypes = {numpy_type(kind.value_type) for kind in kinds}
             widest = np.result_type(*dtypes)
             if widest.kind == "f" and all(
                 dtype.kind != "f" for dtype in dtypes
             ):  # uint64 beside a signed type
                 widest = np.dtype(np.int64)
             lists = pa.large_list if any(map(pa.types.is_large_list, kinds)) else pa.list_
-            kinds = {lists(pa.from_numpy_dtype(widest))}
-        fields.append((name, kinds.pop()))
-    schema = pa.schema(fields)
-    for number, table in enumerate(tables):
-        if table.schema.types != schema.types:
-            path = folder / f"widened-{number}.arrow"
-            write_arrow(path, (pa.Table.from_batches([batch]).cast(schema) for batch in table.to_batches()))
-            table = map_arrow(path)
-        tables[number] = pa.Table.from_arrays(table.columns, schema=schema)
-    return pa.concat_tables(tables)
+            kinds = [lists(pa.from_numpy_dtype(widest))]
+        fields.append((name, kinds[0]))
+    return pa.schema(fields)
+
+
+def _widen(part: Part, schema: pa.Schema, path: Path, advance: Advance) -> Part:
+    batches = part.table().to_batches(max_chunksize=1024)
+    # Taking the rows copies them, so that a cast does not convert the whole list that they are a slice of.
+    tables = (pa.Table.from_batches([batch.take(np.arange(len(batch)))]).cast(schema) for batch in batches)
+    return replace(write_part(path, tables), schema=schema)

@@ -5,3 +5,6 @@ MAX_ROW_BYTES = 2**28
 
 MAX_NESTING = 64
 """The deepest nesting of lists and objects. A conversation with tool calls needs about ten."""
+
+TOO_LONG = f"it is longer than the limit of {MAX_ROW_BYTES >> 20} MiB"
+TOO_DEEP = f"it nests deeper than the limit of {MAX_NESTING} levels"

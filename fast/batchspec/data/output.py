@@ -1,18 +1,30 @@
 """Outputs that appear whole or not at all."""
 
+import ctypes
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from batchspec.data.manifest import MANIFEST
 from batchspec.spec import OptionError
 
 
-def _refuse_existing(output: Path) -> OptionError:
-    return OptionError(f"{output} exists already. Pass --overwrite to replace it, or choose another output.")
+def _check_target(target: Path, overwrite: bool) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not overwrite:
+        raise OptionError(
+            f"{target} exists already. Pass --overwrite to replace it, or choose another output."
+        )
+    if not (target.is_file() or (target / MANIFEST).exists()):
+        raise OptionError(
+            f"{target} was not written by batchspec, so it is not replaced. Choose another output."
+        )
 
 
 @contextmanager
@@ -25,11 +37,8 @@ def drafting(output: Path, inputs: Iterable[Path], overwrite: bool) -> Iterator[
     for path in inputs:
         if target.exists() and (path.samefile(target) or target in path.resolve().parents):
             raise OptionError(f"the output {output} is also an input, or holds one. Choose another output.")
-    if target.exists() and not overwrite:
-        raise _refuse_existing(output)
-    target.parent.mkdir(parents=True, exist_ok=True)
     home = target.with_name(f".{target.name}.batchspec")
-    home.mkdir(exist_ok=True)
+    home.mkdir(parents=True, exist_ok=True)
     lock = FileLock(home / "lock", blocking=False)
     try:
         lock.acquire()
@@ -37,20 +46,48 @@ def drafting(output: Path, inputs: Iterable[Path], overwrite: bool) -> Iterator[
         raise OptionError(
             f"another run is writing {output}. Wait for it, or choose another output."
         ) from None
+    work = home / "work"
     try:
-        work = home / "work"
+        _restore(work, target)
         shutil.rmtree(work, ignore_errors=True)
+        _check_target(target, overwrite)
         work.mkdir()
         yield work
-        _publish(work / "draft", target, overwrite)
+        _check_target(target, overwrite)
+        _publish(work, target)
     finally:
+        _restore(work, target)
         shutil.rmtree(home, ignore_errors=True)
         lock.release()
 
 
-def _publish(draft: Path, target: Path, overwrite: bool) -> None:
-    with draft.open("r+b") as file:
+def _flush(path: Path) -> None:
+    """Make a file durable. A full disk may show only now."""
+    with path.open("r+b") as file:
         os.fsync(file.fileno())
-    if target.exists() and not overwrite:
-        raise _refuse_existing(target)
-    os.replace(draft, target)
+
+
+def _restore(work: Path, target: Path) -> None:
+    if (work / "previous").exists() and not target.exists():
+        os.rename(work / "previous", target)
+
+
+def _publish(work: Path, target: Path) -> None:
+    draft = work / "draft"
+    for path in [draft, *draft.rglob("*")]:
+        if path.is_file():
+            _flush(path)
+    if not target.exists() or (draft.is_file() and target.is_file()):
+        os.replace(draft, target)
+    elif not _exchange(draft, target):
+        # Between these two, the earlier output waits whole, and the next run puts it back.
+        os.rename(target, work / "previous")
+        os.rename(draft, target)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, where the system and the file system can."""
+    if sys.platform != "linux" or not hasattr(library := ctypes.CDLL(None), "renameat2"):
+        return False
+    here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    return bool(library.renameat2(here, bytes(first), here, bytes(second), exchange) == 0)

@@ -1,55 +1,36 @@
-"""Packing files into a file."""
+"""Packing a corpus into files."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import asdict
+from typing import Any
 
-import pyarrow as pa
-
-from batchspec.data.corpus import Progress, ReadOptions, no_progress, read_corpus
-from batchspec.data.output import drafting
-from batchspec.data.sources import Inputs, find_sources
-from batchspec.data.write import write_parquet
-from batchspec.fast.columns import divide, read_columns
+from batchspec.data.job import Job
+from batchspec.data.shards import Target
 from batchspec.fast.packer import Packer
-from batchspec.spec import Ledger, OptionError
+from batchspec.fast.plan import Rows
+from batchspec.spec import Ledger
 
-_GROUP_TOKENS = 2**22
-
-
-@dataclass
-class Packed:
-    """What `pack_files` wrote."""
-
-    rows: int
-    ledger: Ledger
-    columns: list[str]
-    left_out: list[str]
+GROUP_DOCUMENTS = 2**22
+"""With a window, about this many documents are planned at a time, so the planner's memory is bounded."""
 
 
-def pack_files(
-    inputs: Inputs,
-    output: Path,
-    packer: Packer,
-    reading: ReadOptions,
-    *,
-    overwrite: bool = False,
-    progress: Progress = no_progress,
-) -> Packed:
-    """Read the lengths, plan once, and gather one row group at a time."""
-    if output.suffix.lower() != ".parquet" or output.is_dir():
-        raise OptionError(f"the output {output} must be a file whose name ends in .parquet.")
-    sources = find_sources(inputs)
-    with drafting(output, [source.path for source in sources], overwrite) as work:
-        corpus = read_corpus(sources, reading, work, progress)
-        columns = read_columns(corpus.table)
-        plan = packer.plan(columns)
-        advance = progress("Writing", len(plan))
+def pack_corpus(job: Job, packer: Packer, target: Target) -> dict[str, Any]:
+    """Plan from the lengths, gather shard by shard, and return the manifest."""
+    window, ledgers = packer.options.window, []
 
-        def groups() -> Iterator[pa.Table]:
-            for rows in divide(plan, _GROUP_TOKENS):
-                yield packer.gather(rows, columns)
-                advance(len(rows))
+    def plans() -> Iterator[tuple[str, Rows]]:
+        for first, lengths, idle in job.measure(
+            [packer.options], window and window * max(1, GROUP_DOCUMENTS // window)
+        ):
+            plan = packer.plan_lengths(lengths, idle[0], first)
+            plan.documents += first
+            ledgers.append(plan.ledger)
+            yield "", plan
 
-        write_parquet(work / "draft", groups())
-    return Packed(len(plan), plan.ledger, list(columns), corpus.left_out)
+    options = asdict(packer.options) | {
+        "untrainable": packer.untrainable,
+        "write_seq_lengths": packer.write_seq_lengths,
+    }
+    return job.write(
+        target, plans(), packer.write_seq_lengths, lambda: ("pack", options, sum(ledgers, Ledger()))
+    )

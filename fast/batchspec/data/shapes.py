@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from batchspec.data.blocks import BadRow
 from batchspec.fast.arrow import is_list, is_number, list_offsets, to_numpy
-from batchspec.spec import InputError, faults
+from batchspec.spec import InputError
 
 MASKS = ("completion_mask", "assistant_masks", "attention_mask")
 KNOWN = ("input_ids", "labels", *MASKS)
 PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
-_LEAST = {"labels": -100, **dict.fromkeys(("input_ids", *MASKS, *PAIR), 0)}
+_UNALIGNED = (*PAIR, "seq_lengths")
+_LEAST = {"labels": -100, **dict.fromkeys(("input_ids", *MASKS, *_UNALIGNED), 0)}
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ class Tokenized:
                 if not is_list(lists.type) or lists.null_count:
                     return None
                 offsets = list_offsets(lists)
-                first = np.diff(offsets) if first is None or name in PAIR else first
-                if not np.array_equal(np.diff(offsets), first):
+                first = np.diff(offsets) if first is None else first
+                if name not in _UNALIGNED and not np.array_equal(np.diff(offsets), first):
                     return None
                 if not _sound(name, lists.values[offsets[0] : offsets[-1]]):
                     return None
@@ -68,10 +69,11 @@ class Tokenized:
             values = record[name]
             if not isinstance(values, list):
                 raise BadRow(f"its {name!r} is {reprlib.repr(values)}, not a list")
-            if name not in PAIR and len(values) != len(record[first]):
+            if name not in _UNALIGNED and len(values) != len(record[first]):
                 raise BadRow(f"it has {len(record[first])} values in {first!r} but {len(values)} in {name!r}")
             _check_values(name, values)
-        return {name: record[name] for name in self.schema.names}
+        row = {name: record[name] for name in self.schema.names}
+        return _without_padding(row) if 0 in row.get("attention_mask", ()) else row
 
     def convert(self, rows: list[dict[str, Any]]) -> pa.Table:
         """Checked rows as a table, in wider types where their values need them."""
@@ -90,6 +92,16 @@ class Tokenized:
         return pa.table(columns)
 
 
+def _without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """COLL-9."""
+    mask = row["attention_mask"]
+    start = mask.index(1) if 1 in mask else 0
+    real = slice(start, start + sum(mask))
+    if 0 in mask[real]:
+        raise BadRow("its 'attention_mask' has a 0 between 1s")
+    return {name: values if name in _UNALIGNED else values[real] for name, values in row.items()}
+
+
 def _sound(name: str, values: pa.Array) -> bool:
     if values.null_count or not is_number(values.type):
         return False
@@ -100,6 +112,8 @@ def _sound(name: str, values: pa.Array) -> bool:
         return False
     if (name in MASKS or numbers.dtype == np.uint64) and numbers.max() > (1 if name in MASKS else 2**63 - 1):
         return False
+    if name == "attention_mask":
+        return bool(numbers.min() == 1)  # Padding is removed row by row.
     if numbers.dtype.kind == "u" or numbers.min() >= 0:
         return True
     return name == "labels" and not ((numbers < 0) & (numbers != -100)).any()
@@ -136,8 +150,6 @@ def detect_tokenized(
     Without `columns`, a column is kept if it has a known name, or one number for each token in all those rows.
     """
     present, filled = keys_of(sample), filled_keys(sample)
-    if "seq_lengths" in filled:
-        raise faults.already_packed()
     if sample and "input_ids" not in present and set(PAIR) <= filled:
         return Tokenized(pa.schema([(name, pa.list_(pa.int32())) for name in PAIR]), ())
     for name in ("input_ids", *(columns or ())) if sample else ():
@@ -155,17 +167,19 @@ def detect_tokenized(
             )
     names = columns
     if names is None:
-        others = [name for name in present if name not in KNOWN and _is_per_token(sample, name)]
+        others = [
+            name for name in present if name not in (*KNOWN, *_UNALIGNED) and _is_per_token(sample, name)
+        ]
         names = [*(name for name in KNOWN if name in filled), *others]
     fields = []
-    for name in dict.fromkeys(["input_ids", *names]):
+    for name in dict.fromkeys(["input_ids", *names, *filled & {"seq_lengths"}]):
         lists = [record[name] for record in sample if isinstance(record.get(name), list)]
         floats = name not in KNOWN and any(float in set(map(type, values)) for values in lists)
         fields.append(
             (name, pa.list_(pa.float64() if floats else pa.int8() if name in MASKS else pa.int32()))
         )
     absent = [name for name in KNOWN[1:] if name not in names] if columns is None else []
-    return Tokenized(pa.schema(fields), (*absent, "seq_lengths"))
+    return Tokenized(pa.schema(fields), (*absent, *{"seq_lengths"} - filled))
 
 
 def _is_per_token(sample: Sequence[dict[str, Any]], name: str) -> bool:

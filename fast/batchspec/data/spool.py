@@ -1,72 +1,131 @@
-"""Turning a source into Arrow files that can be memory-mapped."""
+"""Turning a source into Arrow data that can be memory-mapped."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, groupby
+import importlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from batchspec.data.blocks import BadRow, Block
+from batchspec.data.engines import Advance
 from batchspec.data.formats import read_blocks
 from batchspec.data.shapes import Tokenized
-from batchspec.data.sources import Source
-from batchspec.data.tokenize import Text
+from batchspec.data.source import Source
+from batchspec.data.texts import Text
+from batchspec.data.write import write_arrow
+from batchspec.fast.kernels import Ints
 from batchspec.spec import InputError
 
 _CONVERT_ROWS = 2048
+SHOWN_FAULTS = 3
 
 
-def write_arrow(path: Path, tables: Iterable[pa.Table]) -> None:
-    """Write one or more tables of one schema as an Arrow stream, which is what ``datasets`` maps."""
-    rest = iter(tables)
-    first = next(rest)
-    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
-        for table in chain([first], rest):
-            writer.write_table(table)
+@dataclass(frozen=True)
+class Part:
+    """Sound rows in a file that can be mapped: an input as it is, or a spool."""
+
+    source: Source
+    schema: pa.Schema
+    rows: int
+
+    def table(self) -> pa.Table:
+        module = importlib.import_module(f"batchspec.data.formats.{self.source.format}")
+        return module.map_table(self.source, self.schema.names)
 
 
-def map_arrow(path: Path) -> pa.Table:
-    """An Arrow stream's table, without reading it."""
-    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+def write_part(path: Path, tables: Iterator[pa.Table]) -> Part:
+    schema, rows = write_arrow(path, tables)
+    return Part(Source(path, str(path), "arrow"), schema, rows)
+
+
+def bad_row(place: str, fault: BadRow) -> InputError:
+    return InputError(f"{place}: {fault}. Mend that row, or pass --skip-bad-rows.", "PACK-12")
+
+
+def count_rows(source: Source, advance: Advance) -> int:
+    count = 0
+    for block in read_blocks(source, ()):
+        count += len(block)
+        advance(block.size)
+    return count
 
 
 @dataclass
-class Spooler:
-    """Checks and converts the rows of sources."""
+class Spool:
+    """The task of checking and converting one source's rows, and its result.
 
+    Attributes:
+        stem: The start of the names of the files that it writes.
+        wanted: The numbers of the rows to read, in order; None for all.
+        parts: The sound rows: one part, or more if the types change on the way.
+        faults: What is wrong with the first few of the `bad_rows` that were skipped.
+    """
+
+    source: Source
     shape: Tokenized | Text
+    stem: Path
+    skip_bad_rows: bool
+    wanted: Ints | None = None
+    parts: list[Part] = field(default_factory=list)
+    bad_rows: int = 0
+    faults: list[str] = field(default_factory=list)
 
-    def spool(self, source: Source, stem: Path, advance: Callable[[int], None]) -> list[Path]:
-        """Write the source's rows next to `stem`: one file, or more if the types change on the way."""
-        paths: list[Path] = []
-        for _, tables in groupby(self._tables(source, advance), lambda table: table.schema):
-            paths.append(stem.with_name(f"{stem.name}-{len(paths)}.arrow"))
-            write_arrow(paths[-1], tables)
-        return paths
+    def __call__(self, advance: Advance) -> "Spool":
+        if (part := self._as_it_is()) is not None:
+            advance(sum(path.stat().st_size for path in self.source.files))
+            self.parts = [part]
+        else:
+            for _, tables in groupby(filter(len, self._tables(advance)), lambda table: table.schema):
+                self.parts.append(write_part(Path(f"{self.stem}-{len(self.parts)}.arrow"), tables))
+        return self
 
-    def _tables(self, source: Source, advance: Callable[[int], None]) -> Iterator[pa.Table]:
-        shape = self.shape
-        for block in read_blocks(
-            source, shape.expected.names if isinstance(shape, Tokenized) else shape.keys
-        ):
-            table = block.table(shape.expected) if isinstance(shape, Tokenized) else None
-            if isinstance(shape, Tokenized) and table is not None:
-                table = shape.accept(table)
+    def _quick(self, block: Block) -> pa.Table | None:
+        if isinstance(self.shape, Text) or (table := block.table(self.shape.expected)) is None:
+            return None
+        return self.shape.accept(table)
+
+    def _blocks(self) -> Iterator[Block]:
+        return read_blocks(
+            self.source, self.shape.keys if isinstance(self.shape, Text) else self.shape.expected.names
+        )
+
+    def _as_it_is(self) -> Part | None:
+        """The source itself, if it can be mapped and has no bad row."""
+        if self.source.format not in ("arrow", "megatron") or self.wanted is not None:
+            return None
+        schema, rows = None, 0
+        for block in self._blocks():
+            if not block.mapped or (table := self._quick(block)) is None:
+                return None
+            schema, rows = table.schema, rows + len(table)
+        return Part(self.source, schema, rows) if rows else None
+
+    def _tables(self, advance: Advance) -> Iterator[pa.Table]:
+        first = 0
+        for block in self._blocks():
+            if self.wanted is not None:
+                low, first = first, first + len(block)
+                block = block.take(self.wanted[(self.wanted >= low) & (self.wanted < first)] - low)
+            table = self._quick(block)
             yield from self._row_by_row(block) if table is None else [table]
             advance(block.size)
 
     def _row_by_row(self, block: Block) -> Iterator[pa.Table]:
-        rows: list = []  # type: ignore[type-arg]
+        rows: list[Any] = []
         for index, record in block.records():
             try:
                 if isinstance(record, BadRow):
                     raise record
                 rows.append(self.shape.check(record))
             except BadRow as fault:
-                raise InputError(
-                    f"{block.place(index)}: {fault}. Mend or remove that row.", "PACK-12"
-                ) from None
+                if not self.skip_bad_rows:
+                    raise bad_row(block.place(index), fault) from None
+                self.bad_rows += 1
+                if self.bad_rows <= SHOWN_FAULTS:
+                    self.faults.append(f"{block.place(index)}: {fault}")
             if len(rows) == _CONVERT_ROWS:
                 yield self.shape.convert(rows)
                 rows = []

@@ -1,21 +1,51 @@
-"""Writing rows to files."""
+"""Writing tables to files."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 
-def write_parquet(path: Path, tables: Iterable[pa.Table]) -> None:
-    """Write one or more tables of one schema, each as a row group."""
+def write_arrow(path: Path, tables: Iterable[pa.Table]) -> tuple[pa.Schema, int]:
+    """Write one or more tables as an Arrow stream, which is what ``datasets`` maps. Returns the schema and rows."""
+    rest = iter(tables)
+    first, rows = next(rest), 0
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
+        for table in chain([first], rest):
+            writer.write_table(table)
+            rows += len(table)
+    return first.schema, rows
+
+
+def write_parquet(
+    path: Path, tables: Iterable[pa.Table], metadata: Callable[[], Mapping[str, str]] = dict
+) -> None:
+    """Write one or more tables, each as a row group. `metadata` is called at the end."""
+    import pyarrow.parquet as pq
+
     rest = iter(tables)
     first = next(rest)
     with (
         pa.OSFile(str(path), "wb") as sink,
         pq.ParquetWriter(sink, first.schema, write_statistics=False, write_page_checksum=True) as writer,
     ):
-        for table in chain([first], rest):
-            if len(table):
-                writer.write_table(table)
+        for table in filter(len, chain([first], rest)):
+            writer.write_table(table)
+        writer.add_key_value_metadata(metadata())
+
+
+def write_dataset_files(folder: Path, shards: list[str], fingerprint: str) -> None:
+    """Write what ``datasets.load_from_disk`` needs beside the Arrow shards."""
+    state: dict[str, object] = {
+        "_data_files": [{"filename": name} for name in shards],
+        "_fingerprint": fingerprint,
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+        "_split": None,
+    }
+    (folder / "state.json").write_text(json.dumps(state, indent=2))
+    (folder / "dataset_info.json").write_text("{}")

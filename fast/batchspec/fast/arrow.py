@@ -93,17 +93,17 @@ def list_array(offsets: Ints, values: pa.Array, kind: pa.DataType | None = None)
     return pa.Array.from_buffers(kind, len(offsets) - 1, [None, buffer], children=[values])
 
 
-def list_offsets(chunk: pa.Array) -> Ints:
+def list_offsets(chunk: pa.Array) -> Array:
     """Where the lists of a chunk begin in ``chunk.values``, and where the last one ends."""
     if pa.types.is_fixed_size_list(chunk.type):
         return np.arange(chunk.offset, chunk.offset + len(chunk) + 1, dtype=np.int64) * int(
             chunk.type.list_size
         )
-    return to_numpy(chunk.offsets).astype(np.int64)
+    return to_numpy(chunk.offsets)
 
 
-def read_column(name: str, data: Any, rule: str = "PACK-12") -> Column:
-    """View an Arrow list column, or convert any other sequence of lists."""
+def read_column(name: str, data: Any, rule: str = "PACK-12", documents: Ints | None = None) -> Column:
+    """View an Arrow list column, or convert any other sequence of lists. `documents`, if given, are sorted."""
     if not isinstance(data, pa.Array | pa.ChunkedArray):
         data = convert_lists(name, data, rule)
     if pa.types.is_null(data.type) and not len(data):
@@ -116,15 +116,21 @@ def read_column(name: str, data: Any, rule: str = "PACK-12") -> Column:
     chunks = [chunk for chunk in getattr(data, "chunks", [data]) if len(chunk)]
     numeric = is_number(data.type.value_type)
     dtype = numpy_type(data.type.value_type) if numeric else np.dtype(np.int64)
-    addresses, lengths = np.empty(len(data), np.int64), np.empty(len(data), np.int64)
+    size = len(data if documents is None else documents)
+    addresses, lengths = np.empty(size, np.int64), np.empty(size, np.int64)
     nulls, others, owners = [np.empty(0, np.int64)], [], []
     low = seen = 0
     for chunk in chunks:
-        here = slice(low, low + len(chunk))
-        low = here.stop
+        first, low = low, low + len(chunk)
+        here = slice(first, low) if documents is None else slice(*np.searchsorted(documents, [first, low]))
+        if here.start == here.stop:
+            continue
+        chosen = slice(None) if documents is None else documents[here] - first
         offsets = list_offsets(chunk)
-        np.subtract(offsets[1:], offsets[:-1], out=lengths[here])
-        if offsets[0] < 0 or offsets[-1] > len(chunk.values) or lengths[here].min() < 0:
+        begins, ends = offsets[:-1][chosen].astype(np.int64), offsets[1:][chosen]
+        np.subtract(ends, begins, out=lengths[here])
+        inside = 0 <= offsets[0] <= begins.min() and ends.max() <= offsets[-1] <= len(chunk.values)
+        if not inside or lengths[here].min() < 0:
             raise InputError(f"the list offsets of {name!r} are corrupt. Write the data again.", rule)
         values = chunk.values[offsets[0] : offsets[-1]]
         memory = to_numpy(values) if numeric else np.arange(seen, seen + len(values), dtype=np.int64)
@@ -132,7 +138,7 @@ def read_column(name: str, data: Any, rule: str = "PACK-12") -> Column:
             # A copy, since two chunks may share their memory but not their nulls.
             memory = memory.copy()
             nulls.append(memory.ctypes.data + np.flatnonzero(to_numpy(values.is_null())) * dtype.itemsize)
-        addresses[here] = (offsets[:-1] - offsets[0]) * dtype.itemsize + memory.ctypes.data
+        addresses[here] = (begins - offsets[0]) * dtype.itemsize + memory.ctypes.data
         seen += len(values)
         owners.append(memory)
         others.append(values)

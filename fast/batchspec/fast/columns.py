@@ -34,14 +34,14 @@ def gather(plan: Iterable[Sequence[Piece]], columns: Mapping[str, Any] | pa.Tabl
     return gather_table(as_rows(plan), read_columns(columns))
 
 
-def read_columns(data: Mapping[str, Any] | pa.Table) -> dict[str, Column]:
-    """View per-token columns that are about to be packed."""
+def read_columns(data: Mapping[str, Any] | pa.Table, documents: Ints | None = None) -> dict[str, Column]:
+    """View per-token columns that are about to be packed: all their documents, or some, in order."""
     names = list(data) if isinstance(data, Mapping) else data.column_names
     if "seq_lengths" in names:
         raise faults.already_packed()
     if not names:
         raise faults.missing_column("input_ids", names)
-    columns = {name: read_column(name, data[name]) for name in names}
+    columns = {name: read_column(name, data[name], documents=documents) for name in names}
     common_lengths(columns)
     return columns
 

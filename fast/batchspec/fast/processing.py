@@ -127,13 +127,13 @@ class Processing:
         )
 
 
-def check_generation_markers(template: object) -> None:
+def check_generation_markers(template: object, other_way: str) -> None:
     """Refuse a chat template that cannot tell which tokens are the assistant's."""
     if not re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", str(template)):
         raise OptionError(
             "the chat template has no generation markers, so it cannot tell which tokens are the assistant's. "
-            "Use a template that wraps them in {% generation %} and {% endgeneration %}, or split each "
-            "conversation into a prompt and a completion.",
+            "Use a template that wraps them in {% generation %} and {% endgeneration %}, split each "
+            f"conversation into a prompt and a completion, or {other_way}.",
             "COLL-2",
         )
 

@@ -32,7 +32,8 @@ def ledger_of(counts: Ints) -> Ledger:
     return Ledger(dropped={"truncated": named["tokens_in"] - named["tokens_out"]}, **named)
 
 
-def _remove(folder: Path, owner: int) -> None:
+def remove_folder(folder: Path, owner: int) -> None:
+    """Remove a temporary folder, unless this is a forked copy of the process that owns it."""
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -49,7 +50,7 @@ class Tally:
         self._folder = Path(tempfile.gettempdir(), f"batchspec-tally-{uuid.uuid4().hex}")
         self._counts = self._inherited = np.zeros(len(COUNTS), np.int64) if counts is None else counts
         self._warned = False
-        weakref.finalize(self, _remove, self._folder, self._owner)
+        weakref.finalize(self, remove_folder, self._folder, self._owner)
 
     @property
     def counts(self) -> Ints:

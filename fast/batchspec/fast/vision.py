@@ -116,7 +116,7 @@ class VisionSFTCollator(VisionCollator):
         self._completion_only = check_flag("completion_only_loss", completion_only_loss, "COLL-2")
         self._assistant_only = check_flag("assistant_only_loss", assistant_only_loss, "COLL-2")
         if assistant_only_loss:
-            check_generation_markers(processor.chat_template)
+            check_generation_markers(processor.chat_template, "leave assistant_only_loss off")
 
     def _tokenize(self, examples: Raw) -> tuple[list[dict[str, Any]], dict[str, Array], list[str]]:
         rendered = []

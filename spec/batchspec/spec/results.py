@@ -24,6 +24,7 @@ class Ledger:
         documents_split: Documents that became more than one piece.
         documents_dropped: Documents with no token in the output. Empty ones count.
         untrainable: Examples that teach the model nothing, whether kept or dropped.
+        bad_rows: Rows of a file that were skipped as broken. They are in no other count.
     """
 
     tokens_in: int = 0
@@ -35,6 +36,7 @@ class Ledger:
     documents_split: int = 0
     documents_dropped: int = 0
     untrainable: int = 0
+    bad_rows: int = 0
 
     def __post_init__(self) -> None:
         dropped = {reason: count for reason, count in sorted(self.dropped.items()) if count}

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.json
 
 from batchspec.data.blocks import BadRow, Block
-from batchspec.data.limits import MAX_NESTING, MAX_ROW_BYTES
-from batchspec.data.sources import Source
-from batchspec.data.text import read_lines
+from batchspec.data.limits import MAX_NESTING, TOO_DEEP, TOO_LONG
+from batchspec.data.source import Source
+from batchspec.data.text import is_plain, lines_before, read_lines
+from batchspec.fast.kernels import Ints
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -37,24 +38,30 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique)
+DECODER = json.JSONDecoder(object_pairs_hook=_unique)
 
 
 def parse_record(text: bytes) -> dict[str, Any] | BadRow:
     """One JSON object, or what is wrong with it."""
     if too_deep(text):
-        return BadRow(f"it nests deeper than the limit of {MAX_NESTING} levels")
+        return BadRow(TOO_DEEP)
     try:
-        record = _DECODER.decode(text.decode())
+        record = DECODER.decode(
+            text.decode("utf-8-sig")
+        )  # Files that were joined keep their byte-order marks.
     except UnicodeDecodeError as error:
         return BadRow(f"its byte {error.start + 1} is not UTF-8, so save the file as UTF-8")
     except json.JSONDecodeError as error:
         return BadRow(f"it is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})")
     except ValueError as error:
         return BadRow(str(error))
-    if not isinstance(record, dict):
-        return BadRow('it is not a JSON object such as {"input_ids": [1, 2]}')
-    return record
+    return as_record(record)
+
+
+def as_record(value: object) -> dict[str, Any] | BadRow:
+    return (
+        value if isinstance(value, dict) else BadRow('it is not a JSON object such as {"input_ids": [1, 2]}')
+    )
 
 
 @dataclass
@@ -63,6 +70,16 @@ class _Lines(Block):
     source: Source
     first: int
     size: int
+
+    def __len__(self) -> int:
+        return 1 if self.text is None else sum(1 for line in self.text.split(b"\n") if line.strip())
+
+    def take(self, rows: Ints) -> "_Lines":
+        if self.text is None:
+            return self if len(rows) else replace(self, text=b"")
+        lines = self.text.split(b"\n")
+        wanted = set(np.flatnonzero([bool(line.strip()) for line in lines])[rows].tolist())
+        return replace(self, text=b"\n".join(line if at in wanted else b"" for at, line in enumerate(lines)))
 
     def table(self, expected: pa.Schema) -> pa.Table | None:
         if self.text is None:
@@ -83,14 +100,14 @@ class _Lines(Block):
 
     def records(self) -> Iterator[tuple[int, dict[str, Any] | BadRow]]:
         if self.text is None:
-            yield 0, BadRow(f"it is longer than the limit of {MAX_ROW_BYTES >> 20} MiB")
+            yield 0, BadRow(TOO_LONG)
             return
         for index, line in enumerate(self.text.split(b"\n")):
             if line and not line.isspace():
                 yield index, parse_record(line)
 
     def place(self, index: int) -> str:
-        return f"{self.source.name}, line {self.first + index + 1}"
+        return f"{self.source.name}, line {lines_before(self.source) + self.first + index + 1}"
 
 
 def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Block]:
@@ -98,3 +115,17 @@ def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Blo
     for text, size in read_lines(source):
         yield _Lines(text, source, first, size)
         first += 1 if text is None else text.count(b"\n")
+
+
+def split(source: Source, size: int) -> Iterator[Source]:
+    """Runs of whole lines of about `size` bytes, if the file can be entered in the middle."""
+    start, end = 0, source.path.stat().st_size
+    if end > size and is_plain(source.path):
+        with source.path.open("rb") as file:
+            while start + size < end:
+                file.seek(start + size)
+                if not file.readline(2**24).endswith(b"\n"):
+                    break
+                yield replace(source, start=start, stop=file.tell())
+                start = file.tell()
+    yield replace(source, start=start)

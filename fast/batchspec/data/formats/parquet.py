@@ -1,12 +1,13 @@
 """Parquet."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchspec.data.blocks import Block, TableBlock
-from batchspec.data.sources import Source
+from batchspec.data.source import Source
 from batchspec.spec import InputError
 
 _BLOCK_VALUES = 2**22
@@ -35,3 +36,16 @@ def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Blo
                 first += len(batch)
             if first != end:
                 raise InputError(f"row group {index} of {source.name} has the wrong size. Write it again.")
+
+
+def split(source: Source, size: int) -> Iterator[Source]:
+    """Runs of row groups of about `size` bytes."""
+    with pa.OSFile(str(source.path)) as stream:
+        metadata = pq.read_metadata(stream)
+    start = total = 0
+    for index in range(metadata.num_row_groups):
+        if total >= size:
+            yield replace(source, start=start, stop=index)
+            start, total = index, 0
+        total += metadata.row_group(index).total_byte_size
+    yield replace(source, start=start)

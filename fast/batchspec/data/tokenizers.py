@@ -1,17 +1,11 @@
-"""Turning text into ids with a Hugging Face tokenizer."""
+"""Loading and calling Hugging Face tokenizers."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
-from batchspec.data.blocks import BadRow
-from batchspec.data.shapes import keys_of
-from batchspec.spec import InputError, OptionError
+from batchspec.spec import OptionError
 from batchspec.spec.errors import require
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
@@ -55,53 +49,3 @@ def encode(tokenizer: Any, texts: list[str], *, special: bool = True) -> list[li
     backend.no_truncation()
     backend.no_padding()
     return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=special)]
-
-
-def _string(record: dict[str, Any], name: str) -> str:
-    if name not in record:
-        raise BadRow(f"it has no {name!r} (it has: {', '.join(map(repr, record)) or 'nothing'})")
-    text = record[name]
-    if not isinstance(text, str):
-        raise BadRow(f"its {name!r} is {'null' if text is None else type(text).__name__}, not text")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadRow(f"its {name!r} holds half of a Unicode surrogate pair") from None
-    return text
-
-
-@dataclass(frozen=True)
-class Text:
-    """Rows that hold text."""
-
-    tokenizer: str
-    eos_token: str | None
-    keys: tuple[str, ...]
-
-    @property
-    def schema(self) -> pa.Schema:
-        return pa.schema([("input_ids", pa.list_(pa.int32()))])
-
-    def check(self, record: dict[str, Any]) -> str:
-        end = load_tokenizer(self.tokenizer, self.eos_token).eos_token
-        return _string(record, self.keys[0]).removesuffix(end) + str(end)
-
-    def convert(self, rows: list[str]) -> pa.Table:
-        ids = encode(load_tokenizer(self.tokenizer, self.eos_token), rows)
-        return pa.table({"input_ids": ids}, self.schema)
-
-
-def detect_text(
-    sample: Sequence[dict[str, Any]], tokenizer: str, eos_token: str | None, column: str | None, where: str
-) -> Text | None:
-    """The shape of rows that need tokenizing, from the first few. None if they are tokenized already."""
-    present = keys_of(sample)
-    if (column or "text") in present or not sample:
-        load_tokenizer(tokenizer, eos_token)
-        return Text(tokenizer, eos_token, (column or "text",))
-    if column is None and "input_ids" in present:
-        return None
-    raise InputError(
-        f"{where} has no column {column or 'text'!r}. The columns present are: "
-        f"{', '.join(map(repr, present)) or 'none'}. Name the one to tokenize with --text-column."
-    )

@@ -1,0 +1,93 @@
+"""``batchspec stats``."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from batchspec.cli import flags
+from batchspec.cli.terminal import say, show_json, show_notes, show_table
+from batchspec.spec.options import PackingOptions, check_integer
+
+_BAR = 40
+
+
+@flags.reads_corpus
+def stats(
+    reading: flags.Reading,
+    inputs: flags.Inputs,
+    max_length: Annotated[
+        list[str],
+        Option(metavar="N", help="The most tokens in a row. Repeat it, or use commas, to compare several."),
+    ],
+    batch_size: Annotated[int, Option(help="The rows of a step.")] = 8,
+    truncation_mode: flags.TruncationMode = "keep_start",
+    sample: Annotated[int | None, Option(help="Measure only this many rows, picked at random.")] = None,
+    plot: flags.Plot = None,
+    json: flags.Json = False,
+) -> None:
+    """Measure the lengths, and compare padding with each packing strategy."""
+    asked: list[Any] = [
+        int(part) if part.strip().isdecimal() else part for part in ",".join(max_length).split(",")
+    ]
+    packings = {length: PackingOptions(length, truncation_mode=truncation_mode) for length in asked}
+    check_integer("batch_size", batch_size, None, high=2**31)
+
+    from batchspec.data.plots import check_plot, plot_lengths
+    from batchspec.data.stats import corpus_stats
+
+    if plot is not None:
+        check_plot(plot)
+    with reading.open(inputs, sample=sample) as job:
+        report, lengths = corpus_stats(job, [packings[length] for length in sorted(packings)], batch_size)
+    if plot is not None:
+        plot_lengths(plot, lengths, report["results"])
+    if json:
+        show_json(report | job.notes())
+    else:
+        _show(report)
+        show_notes(job.notes())
+
+
+def _show(report: dict[str, Any]) -> None:
+    sampled = f" They are a sample of {report['sampled_from']:,} rows." if report["sampled_from"] else ""
+    skipped = f" {report['bad_rows']:,} bad rows were skipped." if report["bad_rows"] else ""
+    say(f"{report['documents']:,} documents, {report['tokens']:,} tokens.{sampled}{skipped}\n")
+    most = max(own["documents"] for own in report["histogram"])
+    show_table(
+        ["Tokens", "Documents", ""],
+        [
+            (
+                f"{own['from']:,} to {own['to']:,}",
+                own["documents"],
+                ("#" * -(-_BAR * own["documents"] // most)).ljust(_BAR),
+            )
+            for own in report["histogram"]
+        ],
+    )
+    say()
+    head = ["Min", *(f"{percentile}%" for percentile in report["percentiles"]), "Max", "Mean"]
+    show_table(head, [[report["min"], *report["percentiles"].values(), report["max"], round(report["mean"])]])
+    for result in report["results"]:
+        say()
+        show_table(
+            [
+                f"At {result['max_length']:,}",
+                "Rows",
+                "Fill",
+                "Padding",
+                "Tokens cut",
+                "Untrainable",
+                "Examples a step",
+            ],
+            [
+                [
+                    name,
+                    own["rows"],
+                    f"{own['fill']:.1%}",
+                    *(own[count] for count in ("padding", "tokens_cut", "untrainable")),
+                    f"{own['examples_per_step']:,.1f}",
+                ]
+                for name, own in {"unpacked": result["unpacked"], **result["strategies"]}.items()
+            ],
+        )
+    say(f"\n{report['recommendation']}")

@@ -1,0 +1,87 @@
+"""Gathering rows of a corpus into files."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchspec.data.corpus import Corpus
+from batchspec.data.engines import Advance
+from batchspec.data.manifest import MANIFEST_KEY
+from batchspec.data.write import write_arrow, write_parquet
+from batchspec.fast.columns import divide, gather_table, read_columns
+from batchspec.fast.plan import Rows
+from batchspec.spec import OptionError
+from batchspec.spec.options import check_choice, check_integer
+
+SHARD_TOKENS = 2**28
+_GROUP_TOKENS = 2**22
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a command writes: one Parquet file if `single`, and otherwise a folder of shards."""
+
+    path: Path
+    format: str
+    shard_tokens: int
+    single: bool
+    overwrite: bool
+
+
+def choose_target(
+    path: Path, kind: str | None, shard_tokens: int | None, overwrite: bool, folder: bool = False
+) -> Target:
+    """A name that ends in ``.parquet`` is one file, unless shards are asked for. Any other is a folder."""
+    ending = path.suffix.lower()
+    kind = check_choice(
+        "format", kind or ("parquet" if ending == ".parquet" else "arrow"), ("arrow", "parquet"), None
+    )
+    if ending in (".jsonl", ".json", ".csv", ".tsv", ".bin", ".gz") or (ending, kind) == (
+        ".parquet",
+        "arrow",
+    ):
+        raise OptionError(
+            f"the output is Parquet or Arrow, and {path} says otherwise. Name a .parquet file, or a folder."
+        )
+    single = ending == ".parquet" and shard_tokens is None and not folder
+    tokens = SHARD_TOKENS if shard_tokens is None else check_integer("shard_tokens", shard_tokens, None)
+    return Target(path, kind, tokens, single, overwrite)
+
+
+@dataclass
+class Shard:
+    """The task of writing one file. It holds a row group in memory at a time."""
+
+    corpus: Corpus
+    rows: list[Rows]
+    path: Path
+    format: str
+    write_seq_lengths: bool
+    manifest: Callable[[], dict[str, Any]] | None = None
+
+    def __call__(self, advance: Advance) -> None:
+        if self.format == "arrow":
+            write_arrow(self.path, self._groups(advance))
+        else:
+            write_parquet(self.path, self._groups(advance), self._metadata)
+
+    def _metadata(self) -> dict[str, str]:
+        return {MANIFEST_KEY: json.dumps(self.manifest())} if self.manifest else {}
+
+    def _groups(self, advance: Advance) -> Iterator[pa.Table]:
+        table = self.corpus.table()
+        for rows in (part for whole in self.rows for part in divide(whole, SHARD_TOKENS)):
+            # Only these documents are located, so a worker's memory does not grow with the corpus.
+            documents, places = np.unique(rows.documents, return_inverse=True)
+            columns = {
+                name: replace(column, type=pa.list_(column.type.value_type))
+                for name, column in read_columns(table, documents).items()
+            }
+            for group in divide(Rows(rows.offsets, places, rows.starts, rows.lengths), _GROUP_TOKENS):
+                yield gather_table(group, columns, write_seq_lengths=self.write_seq_lengths)
+                advance(int(np.count_nonzero(group.starts == 0)))

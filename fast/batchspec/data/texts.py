@@ -1,0 +1,172 @@
+"""The shapes of rows that need tokenizing. Their ids are those of TRL's preparation."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from batchspec.data.blocks import BadRow
+from batchspec.data.shapes import PAIR, filled_keys, keys_of
+from batchspec.data.tokenizers import encode, load_tokenizer
+from batchspec.fast.processing import check_generation_markers
+from batchspec.spec import InputError, OptionError
+
+_IDS, _MASK = pa.list_(pa.int32()), pa.list_(pa.int8())
+_SHAPES = (("prompt", "chosen", "rejected"), ("prompt", "completion"), ("messages",), ("text",))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenizing:
+    """How to tokenize. `tokenizer` is a name, a path or a transformers tokenizer."""
+
+    tokenizer: Any
+    eos_token: str | None = None
+    text_column: str | None = None
+    chat_template: str | None = None
+    assistant_only: bool = True
+
+    def load(self) -> Any:
+        if isinstance(self.tokenizer, str | os.PathLike):
+            return load_tokenizer(os.fspath(self.tokenizer), self.eos_token)
+        return getattr(self.tokenizer, "tokenizer", self.tokenizer)
+
+
+@dataclass(frozen=True)
+class Text:
+    """Rows whose `fields` hold text, or messages if `chat`. The first of several is a prompt."""
+
+    how: Tokenizing
+    fields: tuple[str, ...]
+    chat: bool
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Every column that is looked at."""
+        return (*self.fields, "tools", "chat_template_kwargs") if self.chat else self.fields
+
+    @property
+    def masked(self) -> bool:
+        return self.chat and len(self.fields) == 1 and self.how.assistant_only
+
+    @property
+    def schema(self) -> pa.Schema:
+        if len(self.fields) == 3:
+            return pa.schema([(name, _IDS) for name in PAIR])
+        masks = ["completion_mask"] if len(self.fields) == 2 else ["assistant_masks"] * self.masked
+        return pa.schema([("input_ids", _IDS), *((name, _MASK) for name in masks)])
+
+    def check(self, record: dict[str, Any]) -> Any:
+        """The texts to encode: the prompt, and then the prompt with each completion. Raises `BadRow`."""
+        first, *others = (_field(record, name, list if self.chat else str) for name in self.fields)
+        if not self.chat:
+            end = self.how.eos_token or self.how.load().eos_token
+            wholes = [first + other.removesuffix(end) + end for other in others]
+            return [first, *wholes] if others else [first.removesuffix(end) + end]
+        try:
+            tools = record.get("tools")
+            options = {
+                "chat_template": self.how.chat_template,
+                "tools": (json.loads(tools) if isinstance(tools, str) else tools) or None,
+                **(record.get("chat_template_kwargs") or {}),
+            }
+            render = self.how.load().apply_chat_template
+            texts = [render(first, tokenize=False, add_generation_prompt=bool(others), **options)]
+            texts += [render(first + other, tokenize=False, **options) for other in others]
+            "".join(texts).encode()
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise BadRow(f"the chat template refuses it ({str(error).rstrip('.')})") from None
+        return (first, options) if self.masked else texts
+
+    def convert(self, rows: list[Any]) -> pa.Table:
+        """Checked rows as a table."""
+        tokenizer = self.how.load()
+        if self.masked:
+            return pa.table(_with_assistant_masks(tokenizer, rows), self.schema)
+        prompts, *wholes = (encode(tokenizer, list(texts), special=not self.chat) for texts in zip(*rows))
+        # Tokens may merge across the seam, so a completion begins where the ids part.
+        seams = [_common_length(ids) for ids in zip(prompts, *wholes)] if wholes else []
+        if len(wholes) == 2:
+            sides = ([ids[seam:] for ids, seam in zip(side, seams)] for side in wholes)
+            columns = [[ids[:seam] for ids, seam in zip(prompts, seams)], *sides]
+        elif wholes:
+            columns = [
+                wholes[0],
+                [[0] * seam + [1] * (len(ids) - seam) for ids, seam in zip(wholes[0], seams)],
+            ]
+        else:
+            columns = [prompts]
+        return pa.table(dict(zip(self.schema.names, columns)), self.schema)
+
+
+def _common_length(lists: Sequence[list[int]]) -> int:
+    first, *others = lists
+    if all(other[: len(first)] == first for other in others):
+        return len(first)
+    return next((at for at, ids in enumerate(zip(*lists)) if len(set(ids)) > 1), min(map(len, lists)))
+
+
+def _with_assistant_masks(tokenizer: Any, rows: list[tuple[Any, dict[str, Any]]]) -> dict[str, list[Any]]:
+    alike = all(options == rows[0][1] for _, options in rows)
+    columns: dict[str, list[Any]] = {"input_ids": [], "assistant_masks": []}
+    for batch in [rows] if alike else ([row] for row in rows):
+        encoded = tokenizer.apply_chat_template(
+            [messages for messages, _ in batch],
+            return_dict=True,
+            return_assistant_tokens_mask=True,
+            **batch[0][1],
+        )
+        for name, lists in columns.items():
+            lists += encoded[name]
+    return columns
+
+
+def _field(record: dict[str, Any], name: str, kind: type) -> Any:
+    if name not in record:
+        raise BadRow(f"it has no {name!r} (it has: {', '.join(map(repr, record)) or 'nothing'})")
+    value = record[name]
+    if not isinstance(value, kind):
+        wanted = "text" if kind is str else "a list of messages"
+        raise BadRow(f"its {name!r} is {'null' if value is None else type(value).__name__}, not {wanted}")
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise BadRow(f"its {name!r} holds half of a Unicode surrogate pair") from None
+        return value
+    messages: Any = value
+    if not messages or not all(isinstance(message, dict) and message.get("role") for message in messages):
+        raise BadRow(f"its {name!r} must be messages, each with a 'role' and a 'content'")
+    return messages
+
+
+def detect_text(sample: Sequence[dict[str, Any]], how: Tokenizing, where: str) -> Text | None:
+    """The shape of rows that need tokenizing, from the first few. None if they are tokenized already."""
+    filled = filled_keys(sample)
+    shapes = _SHAPES if how.text_column is None else ((how.text_column,),)
+    fields = next((shape for shape in shapes if filled >= set(shape)), None) if sample else shapes[-1]
+    if fields is None:
+        if how.text_column is None and filled & {"input_ids", *PAIR}:
+            return None
+        raise InputError(
+            f"{where} has no column {how.text_column or 'text'!r}. The columns present are: "
+            f"{', '.join(map(repr, keys_of(sample))) or 'none'}. Name the one to tokenize with --text-column, "
+            "or provide 'messages', or 'prompt' with 'completion' or with 'chosen' and 'rejected'."
+        )
+    shape = Text(
+        how, fields, 2 * sum(isinstance(record.get(fields[0]), list) for record in sample) > len(sample)
+    )
+    tokenizer = how.load()
+    if shape.chat and not (how.chat_template or tokenizer.chat_template):
+        raise OptionError(
+            "the rows hold messages, but the tokenizer has no chat template. Use the tokenizer of an "
+            "instruction-tuned model, or give a template with --chat-template (in Python, chat_template)."
+        )
+    if shape.masked:
+        other_way = "train on every token with --no-assistant-only (in Python, assistant_only=False)"
+        check_generation_markers(how.chat_template or tokenizer.chat_template, other_way)
+    if not shape.chat and not (how.eos_token or tokenizer.eos_token):
+        raise OptionError("the tokenizer names no end token. Set its eos_token.")
+    return shape

@@ -1,0 +1,110 @@
+"""Writers of every input format, for the tests."""
+
+import csv
+import gzip
+import io
+import json
+import struct
+from itertools import accumulate
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+
+MEGATRON_TYPES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "float64": 6, "uint16": 8}
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table_text(rows, **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), **{"lineterminator": "\n", **dialect})
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def megatron(documents, dtype="uint16", modes=False):
+    """The bytes of an .idx and a .bin. Each document is written as two sequences."""
+    lengths = [half for ids in documents for half in (len(ids) // 2, len(ids) - len(ids) // 2)]
+    pointers = [offset * np.dtype(dtype).itemsize for offset in accumulate(lengths, initial=0)][:-1]
+    count = len(lengths)
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, MEGATRON_TYPES[dtype], count, len(documents) + 1)
+    index += struct.pack(
+        f"<{count}i{count}q{len(documents) + 1}q", *lengths, *pointers, *range(0, count + 1, 2)
+    )
+    return index + bytes(count * modes), np.array([i for ids in documents for i in ids], dtype).tobytes()
+
+
+def write_megatron(stem, documents, *options):
+    for suffix, data in zip((".idx", ".bin"), megatron(documents, *options)):
+        stem.with_suffix(suffix).write_bytes(data)
+    return stem
+
+
+def write_stream(path, table):
+    with pa.ipc.new_stream(str(path), table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+
+
+def text_variants(suffix, text):
+    """The ways in which people save a text file, by file name."""
+    data, half = text.encode(), len(text.encode()) // 2
+    return {
+        f"clean{suffix}": data,
+        f"UPPER{suffix.upper()}": data,
+        f"odd [a]*? 'ü' %20{suffix}": data,
+        f"bom{suffix}": text.encode("utf-8-sig"),
+        f"utf16{suffix}": text.encode("utf-16"),
+        f"utf16be-unmarked{suffix}": text.encode("utf-16-be"),
+        f"utf32{suffix}": text.encode("utf-32"),
+        f"crlf{suffix}": data.replace(b"\n", b"\r\n"),
+        f"blank-ends{suffix}": b"\n \n" + data + b"\n\n",
+        f"no-last-newline{suffix}": data.rstrip(b"\n"),
+        f"gzip{suffix}.gz": gzip.compress(data),
+        f"members{suffix}.GZ": gzip.compress(data[:half]) + gzip.compress(data[half:]),
+        f"unmarked-gzip{suffix}": gzip.compress(text.encode("utf-16")),
+        f"frames{suffix}.zst": zstd(data[:half]) + zstd(data[half:]),
+    }
+
+
+def token_writers(documents):
+    """For each way to store the documents: a function that writes them at a path."""
+    rows = [{"id": str(n), "input_ids": ids, "meta": {"tags": [n] * 30}} for n, ids in enumerate(documents)]
+    table = pa.Table.from_pylist(rows)
+    texts = text_variants(".jsonl", jsonl(rows)) | text_variants(".json", json.dumps(rows, indent=1))
+    texts |= {
+        "lines.json": jsonl(rows).encode(),
+        "blank-lines.jsonl": jsonl(rows).replace("\n", "\n\n").encode(),
+        "cr.jsonl": jsonl(rows).replace("\n", "\r").encode(),
+        "joined.jsonl": jsonl(rows[:2]).encode("utf-8-sig") + jsonl(rows[2:]).encode("utf-8-sig"),
+        "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in rows).encode(),
+        "mixed-extra.ndjson": jsonl(
+            {**row, "id": [None, 1, "a", []][n % 4]} for n, row in enumerate(rows)
+        ).encode(),
+        "padded.jsonl": jsonl(
+            {"input_ids": [0, *ids, 0], "attention_mask": [0, *[1] * len(ids), 0]} for ids in documents
+        ).encode(),
+    }
+    writers = {name: lambda path, data=data: path.write_bytes(data) for name, data in texts.items()}
+    for dtype in ("uint8", "int16", "uint16", "int64"):
+        narrow = pa.table({"input_ids": pa.array(documents, pa.large_list(pa.from_numpy_dtype(dtype)))})
+        writers[f"{dtype}.parquet"] = lambda path, own=narrow: pq.write_table(own, path, row_group_size=2)
+        writers[f"megatron-{dtype}"] = lambda path, own=dtype: write_megatron(
+            path, documents, own, own == "int16"
+        )
+    return writers | {
+        "extra.PARQUET": lambda path: pq.write_table(table, path),
+        "stream.arrow": lambda path: write_stream(path, table),
+        "file.arrow": lambda path: pa.feather.write_feather(table, path, "uncompressed"),
+        "lz4.feather": lambda path: pa.feather.write_feather(table, path, "lz4"),
+        "saved": lambda path: datasets.Dataset(table).save_to_disk(str(path), num_shards=3),
+    }

@@ -1,0 +1,86 @@
+"""The ids equal those of TRL's own preparation."""
+
+import datasets
+import pytest
+import trl
+from transformers import AutoTokenizer
+
+from batchspec import data, fast
+from batchspec.spec import InputError, OptionError
+from tests.helpers import write_jsonl
+from tests.models import TEMPLATE, byte_tokenizer, llama
+
+
+def say(role, text):
+    return [{"role": role, "content": text}]
+
+
+QUESTIONS = ["What is the colour of the sk", "Ünïcode? ", "Count:\n"]
+ANSWERS = ["y? Blue.", "Yes ✓<|im_end|>", "\n1 2 3"]
+SHAPES = {
+    "text": lambda q, a: {"text": q + a},
+    "completion": lambda q, a: {"prompt": q, "completion": a},
+    "chat completion": lambda q, a: {"prompt": say("user", q), "completion": say("assistant", a)},
+    "messages": lambda q, a: {"messages": (say("user", q) + say("assistant", a)) * 2},
+    "pair": lambda q, a: {"prompt": q, "chosen": a, "rejected": " No."},
+    "chat pair": lambda q, a: {
+        "prompt": say("user", q),
+        "chosen": say("assistant", a),
+        "rejected": say("assistant", "No."),
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "assistant_only"), [*((shape, False) for shape in SHAPES), ("messages", True)]
+)
+def test_equal_to_trl(tmp_path, shape, assistant_only):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    if assistant_only:
+        tokenizer.chat_template = TEMPLATE
+    rows = list(map(SHAPES[shape], QUESTIONS, ANSWERS))
+    dataset, model = datasets.Dataset.from_list(rows), llama(vocab_size=len(tokenizer))
+    table = data.tokenize(dataset, tokenizer, assistant_only=assistant_only)
+    store = data.read(
+        write_jsonl(tmp_path / "in.jsonl", rows), tokenizer=tokenizer, assistant_only=assistant_only
+    )
+    assert list(store) == table.to_pylist()
+
+    common = {"output_dir": tmp_path, "use_cpu": True, "bf16": False, "max_length": None, "report_to": []}
+    if "pair" in shape:
+        theirs = trl.DPOTrainer(
+            model, llama(), trl.DPOConfig(**common), train_dataset=dataset, processing_class=tokenizer
+        )
+        assert theirs.train_dataset.select_columns(table.column_names).to_dict() == table.to_pydict()
+    else:
+        config = trl.SFTConfig(assistant_only_loss=assistant_only, **common)
+        theirs = trl.SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer)
+        for index, expected in enumerate(theirs.train_dataset):
+            batch = fast.SFTCollator(0).gather(store, [index])
+            assert [batch[key][0].tolist() for key in ("input_ids", "labels")] == [
+                expected["input_ids"],
+                expected["labels"],
+            ]
+
+
+def test_each_error_says_what_to_do(cli, tmp_path):
+    rows, tokenizer = [SHAPES["messages"]("a", "b")], byte_tokenizer()
+    with pytest.raises(OptionError, match="no generation markers.*assistant_only=False"):
+        data.tokenize(rows, tokenizer, chat_template="{{ messages }}")
+    with pytest.raises(InputError, match=r"example 0: the chat template refuses it \(no\)"):
+        data.tokenize(rows, tokenizer, chat_template="{{ raise_exception('no') }}", assistant_only=False)
+    with pytest.raises(InputError, match="example 1: its 'messages' must be messages"):
+        data.tokenize([*rows, {"messages": [{"from": "human"}]}], tokenizer)
+    with pytest.raises(InputError, match="tokenized already"):
+        data.tokenize([{"input_ids": [1]}], tokenizer)
+    arguments = (
+        "stats",
+        write_jsonl(tmp_path / "in.jsonl", rows),
+        "--max-length",
+        64,
+        "--tokenizer",
+        "distilbert/distilgpt2",
+    )
+    assert "no chat template" in cli(*arguments).err
+    (tmp_path / "template.jinja").write_text(TEMPLATE)
+    assert cli(*arguments, "--chat-template", tmp_path / "template.jinja").code == 0
