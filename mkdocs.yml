@@ -22,6 +22,8 @@ nav:
       - guides/pretraining.md
       - guides/files.md
       - guides/scale.md
+      - guides/gpu.md
+      - guides/conformance.md
   - Contract:
       - contract/index.md
       - contract/packing.md

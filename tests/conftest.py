@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+if not os.path.exists("/dev/nvidiactl"):  # Triton reads this at import.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 common = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("quick", max_examples=200, derandomize=True, **common)

@@ -134,10 +134,13 @@ def tokenizing(arguments):
         assert ours()[7]["input_ids"][:-1] == tokenizer(texts[7]).input_ids
         backend = tokenizer.backend_tokenizer
         times = best_times(
-            ours, partial(backend.encode_batch, texts), partial(backend.encode_batch_fast, texts), rounds=3
+            ours,
+            partial(tokenizer, texts),
+            lambda: [own.ids for own in backend.encode_batch_fast(texts)],
+            rounds=3,
         )
-    speedup("against encode_batch", times[0], times[1], 0.8)
-    speedup("against encode_batch_fast, which makes no ids list", times[0], times[2], 0.8)
+    speedup("against tokenizer(texts)", times[0], times[1], 0.8)
+    speedup("against the ids of the Rust encode_batch_fast", times[0], times[2], 0.8)
 
 
 BENCHMARKS = [out_of_core, whole_command, stats, tokenizing]

@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager, suppress
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from batchspec import data
 from batchspec.data import text
 from batchspec.data.formats import read_blocks
-from batchspec.data.formats.jsonl import too_deep
+from batchspec.data.formats.jsonl import _Lines, too_deep
 from batchspec.data.source import Source
 from batchspec.spec import InputError
 from tests.data import files
@@ -121,3 +122,22 @@ def test_a_bin_of_the_wrong_size(folder, change):
 @given(st.integers(60, 70), st.text('[]{}"\\a'))
 def test_nesting_is_measured_outside_strings(depth, inner):
     assert too_deep(("[" * depth + json.dumps(inner * 9) + "]" * depth).encode()) == (depth > 64)
+
+
+@settings(max_examples=settings.default.max_examples * 3)
+@given(
+    st.lists(st.integers(-(2**31), 2**31), max_size=3),
+    VALUES | st.floats(allow_nan=False),
+    st.booleans(),
+    st.data(),
+)
+def test_the_kernel_accepts_only_what_python_does(ids, other, harm, draws):
+    separators = draws.draw(st.sampled_from([(",", ":"), (" ,\t", " : ")]))
+    line = json.dumps({"other": other, "input_ids": ids, "input": None}, separators=separators).encode()
+    content = draws.draw(damaged(line)) if harm else line
+    table = _Lines(content, None, 0, 0).table(pa.schema([("input_ids", pa.list_(pa.int32()))]))
+    if table is not None and table.column_names:
+        rows = [json.loads(own.decode()) for own in content.split(b"\n") if own.strip()]
+        assert table["input_ids"].to_pylist() == [row["input_ids"] for row in rows]
+    elif not harm:
+        assert max(map(abs, ids), default=0) == 2**31 or other in (float("inf"), -float("inf"))

@@ -28,6 +28,7 @@ TABLES = files.text_variants(".csv", files.table_text(ROWS)) | {
     "stated.csv": ("sep=;\n" + files.table_text(ROWS, delimiter=";")).encode(),
     "one-column.csv": files.table_text([{"text": value} for value in TEXTS]).encode(),
     "empty-rows.csv": (",\n" + files.table_text(ROWS) + ",\n").encode(),
+    "capitals.csv": files.table_text(ROWS).replace("id,text", "ID,Text").encode(),
     "text.jsonl": files.jsonl(ROWS).encode(),
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,14 @@ class Corpus:
     sampled_from: int | None
 
     def table(self) -> pa.Table:
-        """Map all the parts."""
+        """All the parts, mapped once in each process: every new mapping must fault its pages in again."""
+        return self._mapped
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_mapped"}
+
+    @cached_property
+    def _mapped(self) -> pa.Table:
         tables = [pa.Table.from_arrays(part.table().columns, schema=self.schema) for part in self.parts]
         return pa.concat_tables(tables) if tables else self.schema.empty_table()
 

@@ -61,6 +61,13 @@ def drafting(output: Path, inputs: Iterable[Path], overwrite: bool) -> Iterator[
         lock.release()
 
 
+def start_flush(path: Path) -> None:
+    """Have the system write a finished file out and forget it, so that the disk works while the next is made."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _flush(path: Path) -> None:
     """Make a file durable. A full disk may show only now."""
     with path.open("r+b") as file:

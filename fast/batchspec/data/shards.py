@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ import pyarrow as pa
 from batchspec.data.corpus import Corpus
 from batchspec.data.engines import Advance
 from batchspec.data.manifest import MANIFEST_KEY
+from batchspec.data.output import start_flush
 from batchspec.data.write import write_arrow, write_parquet
 from batchspec.fast.columns import divide, gather_table, read_columns
+from batchspec.fast.overlap import map_ahead
 from batchspec.fast.plan import Rows
 from batchspec.spec import OptionError
 from batchspec.spec.options import check_choice, check_integer
@@ -69,6 +72,7 @@ class Shard:
             write_arrow(self.path, self._groups(advance))
         else:
             write_parquet(self.path, self._groups(advance), self._metadata)
+        start_flush(self.path)
 
     def _metadata(self) -> dict[str, str]:
         return {MANIFEST_KEY: json.dumps(self.manifest())} if self.manifest else {}
@@ -82,6 +86,10 @@ class Shard:
                 name: replace(column, type=pa.list_(column.type.value_type))
                 for name, column in read_columns(table, documents).items()
             }
-            for group in divide(Rows(rows.offsets, places, rows.starts, rows.lengths), _GROUP_TOKENS):
-                yield gather_table(group, columns, write_seq_lengths=self.write_seq_lengths)
-                advance(int(np.count_nonzero(group.starts == 0)))
+            gather = partial(
+                gather_table, columns=columns, write_seq_lengths=self.write_seq_lengths, threads=1
+            )
+            yield from map_ahead(
+                gather, divide(Rows(rows.offsets, places, rows.starts, rows.lengths), _GROUP_TOKENS)
+            )
+            advance(int(np.count_nonzero(rows.starts == 0)))

@@ -16,7 +16,9 @@ from batchspec.data.shapes import Tokenized
 from batchspec.data.source import Source
 from batchspec.data.texts import Text
 from batchspec.data.write import write_arrow
+from batchspec.fast.columns import cpu_count
 from batchspec.fast.kernels import Ints
+from batchspec.fast.overlap import map_ahead
 from batchspec.spec import InputError
 
 _CONVERT_ROWS = 2048
@@ -103,17 +105,29 @@ class Spool:
             schema, rows = table.schema, rows + len(table)
         return Part(self.source, schema, rows) if rows else None
 
-    def _tables(self, advance: Advance) -> Iterator[pa.Table]:
+    def _wanted_blocks(self) -> Iterator[Block]:
         first = 0
         for block in self._blocks():
             if self.wanted is not None:
                 low, first = first, first + len(block)
                 block = block.take(self.wanted[(self.wanted >= low) & (self.wanted < first)] - low)
-            table = self._quick(block)
-            yield from self._row_by_row(block) if table is None else [table]
-            advance(block.size)
+            yield block
 
-    def _row_by_row(self, block: Block) -> Iterator[pa.Table]:
+    def _tables(self, advance: Advance) -> Iterator[pa.Table]:
+        def batches() -> Iterator[pa.Table | list[Any]]:
+            threads = min(cpu_count(), 4)
+            for block, table in map_ahead(
+                lambda own: (own, self._quick(own)), self._wanted_blocks(), threads, threads
+            ):
+                yield from self._row_by_row(block) if table is None else [table]
+                advance(block.size)
+
+        # A tokenizer works without the GIL, so one batch is encoded while its neighbours are in Python.
+        return map_ahead(
+            lambda rows: self.shape.convert(rows) if isinstance(rows, list) else rows, batches(), 2, 2
+        )
+
+    def _row_by_row(self, block: Block) -> Iterator[list[Any]]:
         rows: list[Any] = []
         for index, record in block.records():
             try:
@@ -127,7 +141,7 @@ class Spool:
                 if self.bad_rows <= SHOWN_FAULTS:
                     self.faults.append(f"{block.place(index)}: {fault}")
             if len(rows) == _CONVERT_ROWS:
-                yield self.shape.convert(rows)
+                yield rows
                 rows = []
         if rows:
-            yield self.shape.convert(rows)
+            yield rows

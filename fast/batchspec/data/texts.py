@@ -146,14 +146,17 @@ def detect_text(sample: Sequence[dict[str, Any]], how: Tokenizing, where: str) -
     """The shape of rows that need tokenizing, from the first few. None if they are tokenized already."""
     filled = filled_keys(sample)
     shapes = _SHAPES if how.text_column is None else ((how.text_column,),)
-    fields = next((shape for shape in shapes if filled >= set(shape)), None) if sample else shapes[-1]
+    spelled = {key.lower(): key for key in sorted(filled)} | {key: key for key in filled}  # As in "Text".
+    found = (tuple(spelled[name] for name in shape) for shape in shapes if spelled.keys() >= set(shape))
+    fields = next(found, None) if sample else shapes[-1]
     if fields is None:
         if how.text_column is None and filled & {"input_ids", *PAIR}:
             return None
         raise InputError(
             f"{where} has no column {how.text_column or 'text'!r}. The columns present are: "
             f"{', '.join(map(repr, keys_of(sample))) or 'none'}. Name the one to tokenize with --text-column, "
-            "or provide 'messages', or 'prompt' with 'completion' or with 'chosen' and 'rejected'."
+            "or provide 'messages', or 'prompt' with 'completion' or with 'chosen' and 'rejected'. "
+            "In a table, the header must be the first line."
         )
     shape = Text(
         how, fields, 2 * sum(isinstance(record.get(fields[0]), list) for record in sample) > len(sample)

@@ -1,5 +1,6 @@
 """Loading and calling Hugging Face tokenizers."""
 
+import copy
 import os
 from functools import lru_cache
 from pathlib import Path
@@ -38,6 +39,9 @@ def load_tokenizer(name: str, eos_token: str | None = None) -> Any:
         if eos_token not in tokenizer.get_vocab():
             raise OptionError(f"{eos_token!r} is not a token of {name!r}. Give --eos-token one that is.")
         tokenizer.add_special_tokens({"eos_token": eos_token})
+    if hasattr(tokenizer, "backend_tokenizer"):
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
     return tokenizer
 
 
@@ -46,6 +50,8 @@ def encode(tokenizer: Any, texts: list[str], *, special: bool = True) -> list[li
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         return [tokenizer(text, add_special_tokens=special)["input_ids"] for text in texts]
-    backend.no_truncation()
-    backend.no_padding()
+    if backend.truncation or backend.padding:
+        backend = copy.deepcopy(backend)  # Another thread may be using it.
+        backend.no_truncation()
+        backend.no_padding()
     return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=special)]

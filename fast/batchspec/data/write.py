@@ -7,6 +7,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
+# A dictionary of token ids takes more than twice as long to write, for about the same size.
+_PARQUET = {
+    "use_dictionary": False,
+    "compression": "zstd",
+    "write_statistics": False,
+    "write_page_checksum": True,
+}
+
 
 def write_arrow(path: Path, tables: Iterable[pa.Table]) -> tuple[pa.Schema, int]:
     """Write one or more tables as an Arrow stream, which is what ``datasets`` maps. Returns the schema and rows."""
@@ -29,7 +37,7 @@ def write_parquet(
     first = next(rest)
     with (
         pa.OSFile(str(path), "wb") as sink,
-        pq.ParquetWriter(sink, first.schema, write_statistics=False, write_page_checksum=True) as writer,
+        pq.ParquetWriter(sink, first.schema, **_PARQUET) as writer,
     ):
         for table in filter(len, chain([first], rest)):
             writer.write_table(table)

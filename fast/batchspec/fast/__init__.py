@@ -1,9 +1,11 @@
 """The fast back end. It gives the reference's results, bit for bit."""
 
+from batchspec.fast.attention import additive_mask, block_mask, varlen_arguments
 from batchspec.fast.columns import gather
 from batchspec.fast.datasets import pack_dataset
 from batchspec.fast.dd_sampler import DDSampler
 from batchspec.fast.decomposition import average_lengths, decompose
+from batchspec.fast.loader import DeviceLoader
 from batchspec.fast.packing import plan_packing
 from batchspec.fast.plan import Plan, Rows
 from batchspec.fast.preference import PreferenceCollator
@@ -13,6 +15,7 @@ from batchspec.fast.vision import VisionPreferenceCollator, VisionSFTCollator
 
 __all__ = [
     "DDSampler",
+    "DeviceLoader",
     "Plan",
     "PreferenceCollator",
     "Rows",
@@ -20,9 +23,12 @@ __all__ = [
     "TokenStore",
     "VisionPreferenceCollator",
     "VisionSFTCollator",
+    "additive_mask",
     "average_lengths",
+    "block_mask",
     "decompose",
     "gather",
     "pack_dataset",
     "plan_packing",
+    "varlen_arguments",
 ]

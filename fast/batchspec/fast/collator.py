@@ -66,7 +66,7 @@ class Collator(ABC):
 
     def gather(self, store: TokenStore, indices: Iterable[int]) -> Batch:
         """Make the batch of the store's examples at `indices`, on the store's device."""
-        checked = _as_store(store)._read_indices(indices)
+        checked = as_store(store)._read_indices(indices)
         return self._accept(store, checked, *self._collate(store, checked, self._options.padding_free))
 
     def gather_rows(self, store: TokenStore, rows: Iterable[Sequence[Piece]]) -> Batch:
@@ -74,7 +74,7 @@ class Collator(ABC):
         rows = as_rows(rows)
         if not len(rows):
             raise faults.empty_batch()
-        return self._accept(store, rows.documents, *self._collate_rows(_as_store(store), rows))
+        return self._accept(store, rows.documents, *self._collate_rows(as_store(store), rows))
 
     def screen(self, data: Any, *, untrainable: str = "drop") -> tuple[Any, Ledger]:
         """Pass over a data set before sampling, to drop what cannot be trained on.
@@ -95,7 +95,7 @@ class Collator(ABC):
     def _verdicts(self, data: Any) -> Iterator[Ints]:
         source: Source
         if isinstance(data, TokenStore):
-            source = data
+            source = data._rendered_by(None)
         elif isinstance(data, pa.Table) or getattr(data, "format", {"type": "custom"})["type"] != "custom":
             source = TokenStore.from_arrow(data)
         else:
@@ -120,7 +120,7 @@ class Collator(ABC):
         return renderer_of(source).deliver(batch, self._options.return_tensors)
 
 
-def _as_store(store: object) -> TokenStore:
+def as_store(store: object) -> TokenStore:
     if not isinstance(store, TokenStore):
         raise InputError(f"{type(store).__name__} is not a TokenStore. Make one with TokenStore.from_arrow.")
     return store

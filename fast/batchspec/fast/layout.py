@@ -44,6 +44,7 @@ class Recipe(NamedTuple):
         mask_first: Whether each segment's first label is masked.
         shift: Whether to write ``shift_labels`` too, from one token further on.
         paired: Whether an example is untrainable when its two rows are equal.
+        keep_end: Whether those rows are the ends of the uncut ones.
     """
 
     outputs: tuple[Output, ...]
@@ -53,6 +54,7 @@ class Recipe(NamedTuple):
     mask_first: bool = False
     shift: bool = False
     paired: bool = False
+    keep_end: bool = False
 
 
 def lay_out(cut: tuple[Ints, Ints], rows: int, flat: bool, multiple: int | None) -> Layout:

@@ -104,5 +104,5 @@ class PreferenceCollator(Collator):
         cut = cut_sides(indices, prompts, firsts, seconds, *images, *self._window, options.align_prompts)
         layout = lay_out(cut, len(indices) * len(form.sides), flat, options.pad_to_multiple_of)
         derived = ("attention_mask", "completion_mask") if form.prompt else ("attention_mask",)
-        recipe = Recipe(tuple(outputs), derived, paired=len(form.sides) == 2)
+        recipe = Recipe(tuple(outputs), derived, paired=len(form.sides) == 2, keep_end=self._window[1])
         return renderer_of(source).render(layout, recipe), layout

@@ -13,7 +13,7 @@ from batchspec.fast.examples import Examples
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.read import KINDS, OTHER
 from batchspec.fast.plan import Rows
-from batchspec.fast.source import Lists, Source
+from batchspec.fast.source import Lists, Renderer, Source
 from batchspec.spec import InputError, faults
 from batchspec.spec.collation import preference_form
 from batchspec.spec.options import as_integer, as_python
@@ -99,6 +99,31 @@ class TokenStore(Source):
         lengths.flags.writeable = False  # The kernels trust them.
         return lengths
 
+    def to(self, device: Any, *, fused: bool | None = None) -> "TokenStore":
+        """A store whose batches are made on a torch device, with its tokens there in their narrowest type.
+
+        The host keeps the lengths and a summary, so gathering sends only indices and never waits. For a store
+        that does not fit, see `DeviceLoader`.
+
+        Args:
+            device: Any torch device, ``"cpu"`` included.
+            fused: Whether one Triton kernel writes a batch, or plain torch operations. By default Triton on
+                CUDA, if it is installed.
+        """
+        from batchspec.fast.device.renderers import Resident
+
+        return self._rendered_by(Resident(self, device, fused))
+
+    def _rendered_by(self, renderer: Renderer | None) -> "TokenStore":
+        """The same examples, sharing all that is known about them."""
+        twin = TokenStore.__new__(TokenStore)
+        vars(twin).update(vars(self), _device=renderer)
+        return twin
+
+    def _placement(self) -> tuple[Any, bool | None] | None:
+        renderer: Any = self._device
+        return None if renderer is None else (renderer.device, renderer.fused)
+
     def __len__(self) -> int:
         return len(self._table if self._indices is None else self._indices)
 
@@ -110,7 +135,7 @@ class TokenStore(Source):
         return Selection(self, batch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenStore, (self._open, self._indices)
+        return _reopen, (self._open, self._indices, self._placement())
 
     def __repr__(self) -> str:
         return f"<TokenStore: {len(self)} examples of {', '.join(self._table.column_names)}>"
@@ -120,7 +145,9 @@ class TokenStore(Source):
         return index if self._indices is None else int(self._indices[index])
 
     def _take(self, indices: Ints) -> "TokenStore":
-        return TokenStore(self._open, indices if self._indices is None else self._indices[indices])
+        return _reopen(
+            self._open, indices if self._indices is None else self._indices[indices], self._placement()
+        )
 
     def _read_indices(self, indices: Any) -> Ints:
         """Checked indices of examples."""
@@ -185,6 +212,13 @@ class TokenStore(Source):
             if example is None
             else self._table[name][self._row(example)].as_py()
         )
+
+
+def _reopen(
+    open_table: Callable[[], pa.Table], indices: Ints | None, placement: tuple[Any, bool | None] | None
+) -> TokenStore:
+    store = TokenStore(open_table, indices)
+    return store if placement is None else store.to(placement[0], fused=placement[1])
 
 
 def _depth(value: Any) -> int | None:

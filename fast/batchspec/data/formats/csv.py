@@ -81,10 +81,11 @@ def _records(lines: _Lines) -> Iterator[tuple[int, dict[str, Any] | BadRow]]:
 
 def _record(names: list[str], fields: list[str], separator: str) -> dict[str, Any] | BadRow:
     if len(fields) != len(names):
-        hint = f", so put text that holds {separator!r} in quotes" if len(fields) > len(names) else ""
+        hint = f", so put text that holds {separator!r} in quotes, and nothing above the header"
+        hint *= len(fields) > len(names)
         return BadRow(f"it has {len(fields)} fields but the header has {len(names)}{hint}")
     if any(map(_NOT_UTF8.search, fields)):
-        return BadRow("it is not UTF-8, so save the file as UTF-8")
+        return BadRow("it is not UTF-8 or holds a NUL byte, so save the file as UTF-8 text")
     return {name: field for name, field in zip(names, fields) if name}
 
 

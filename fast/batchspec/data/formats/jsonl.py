@@ -1,9 +1,14 @@
-"""JSON Lines. Arrow parses whole blocks; Python parses a block line by line when something in it is off."""
+"""JSON Lines.
+
+A kernel parses whole blocks, or Arrow if they hold floats. When something in a block is off, Python parses it
+line by line.
+"""
 
 import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,9 +16,11 @@ import pyarrow as pa
 import pyarrow.json
 
 from batchspec.data.blocks import BadRow, Block
+from batchspec.data.formats.jsonl_kernel import parse
 from batchspec.data.limits import MAX_NESTING, TOO_DEEP, TOO_LONG
 from batchspec.data.source import Source
 from batchspec.data.text import is_plain, lines_before, read_lines
+from batchspec.fast.arrow import from_numpy, list_array, numpy_type
 from batchspec.fast.kernels import Ints
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
@@ -64,6 +71,24 @@ def as_record(value: object) -> dict[str, Any] | BadRow:
     )
 
 
+def _parse_integers(text: bytes, expected: pa.Schema) -> pa.Table | None:
+    text = text if text.endswith(b"\n") else text + b"\n"
+    keys = [json.dumps(name, ensure_ascii=False)[1:].encode() for name in expected.names]
+    names = np.array(keys).view(np.uint8).reshape(len(keys), -1)
+    values, found = np.empty((len(keys), len(text) // 2), np.int32), np.zeros(len(keys), np.int64)
+    offsets = np.zeros((len(keys), len(text) // 6 + 2), np.int64)  # The shortest line is {"":0}.
+    rows = parse(np.frombuffer(text, np.uint8), names, values, offsets, found)
+    if rows <= 0 or not set(found.tolist()) <= {0, rows}:
+        return None
+    columns = {}
+    for field, own, ends in compress(zip(expected, values, offsets[:, : rows + 1]), found):
+        narrow = own[: ends[-1]].astype(numpy_type(field.type.value_type))
+        if narrow.itemsize < 4 and not np.array_equal(narrow, own[: ends[-1]]):
+            return None
+        columns[field.name] = list_array(ends, from_numpy(narrow))
+    return pa.Table.from_arrays(list(columns.values()), list(columns))
+
+
 @dataclass
 class _Lines(Block):
     text: bytes | None  # None stands for one line that is too long.
@@ -84,6 +109,13 @@ class _Lines(Block):
     def table(self, expected: pa.Schema) -> pa.Table | None:
         if self.text is None:
             return None
+        if not self.text.isascii():
+            try:
+                self.text.decode()
+            except UnicodeDecodeError:
+                return None
+        if len(expected) < 60 and all(pa.types.is_integer(field.type.value_type) for field in expected):
+            return _parse_integers(self.text, expected)
         lines = [line for line in map(bytes.strip, self.text.split(b"\n")) if line]
         # Arrow also takes objects that share a line or span several, and a bare null.
         if not lines or not all(line[0] == 123 and line[-1] == 125 and not too_deep(line) for line in lines):

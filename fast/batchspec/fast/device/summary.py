@@ -1,0 +1,90 @@
+"""What the host learns from tokens as they pass, so that it never has to ask the device."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchspec.fast.arrow import Column
+from batchspec.fast.columns import copy_pieces
+from batchspec.fast.kernels import Array, Ints
+from batchspec.fast.kernels.layout import DOCUMENT, LENGTH, PADDING, PART, ROW
+from batchspec.fast.kernels.summary import count_targets
+from batchspec.fast.layout import Layout
+from batchspec.fast.plan import Rows, offsets_of
+from batchspec.spec.collation import IGNORE, TARGET_MASKS
+
+NARROW = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16", "int32", "int64", "float32")))
+"""The types of values on a device. A column's *kind* is its place here."""
+
+FLOAT = len(NARROW) - 1
+
+
+def read_pieces(column: Column, documents: Ints, starts: Ints, lengths: Ints) -> Array:
+    """The values of pieces that lie inside their documents, end to end."""
+    return copy_pieces(
+        Rows(np.array([0, len(documents)]), documents, starts, lengths), offsets_of(lengths), column
+    )
+
+
+def kind_of(values: Array, at_least: tuple[int, int] = (0, 0)) -> tuple[int, tuple[int, int]]:
+    """The narrowest kind that holds the values and the range `at_least`, and the range of both."""
+    if values.dtype.kind == "f":
+        return FLOAT, at_least
+    low, high = min(int(values.min(initial=0)), at_least[0]), max(int(values.max(initial=0)), at_least[1])
+    fits = (
+        kind
+        for kind, dtype in enumerate(NARROW[:FLOAT])
+        if np.iinfo(dtype).min <= low <= high <= np.iinfo(dtype).max
+    )
+    return next(fits, FLOAT - 1), (low, high)
+
+
+def doubtful(name: str, values: Array) -> Ints:
+    """The places of values that a collator may refuse. The host's renderer then decides."""
+    if name in TARGET_MASKS:
+        return np.flatnonzero((values < 0) | (values > 1))
+    if values.dtype == np.uint64:
+        return np.flatnonzero(values >= 2**63)
+    if name == "labels":
+        return np.flatnonzero((values < 0) & (values != IGNORE))
+    return (
+        np.flatnonzero(values < 0)
+        if name.endswith("_ids") and values.min(initial=0) < 0
+        else np.empty(0, np.int64)
+    )
+
+
+class Targets(NamedTuple):
+    """The stretches of targets in documents that lie end to end."""
+
+    offsets: Ints
+    edges: Ints
+    totals: Ints
+
+    def judge(self, runs: Ints, shift: bool, verdicts: Ints) -> None:
+        count_targets(runs, self.offsets, self.edges, self.totals, int(shift), verdicts)
+
+
+def find_stretches(offsets: Ints, parts: Iterable[Mapping[str, Array]]) -> Targets:
+    """The targets, from adjacent parts of the columns that tell them. With no part, every token is one."""
+    edges, seen = [], 0
+    for columns in parts:
+        hits = np.logical_and.reduce(
+            [values != (IGNORE if name == "labels" else 0) for name, values in columns.items()]
+        )
+        edges.append(seen + np.flatnonzero(np.diff(hits, prepend=False, append=False)))
+        seen += len(hits)
+    joined = np.concatenate(edges) if edges else np.array([0, offsets[-1]])
+    return Targets(offsets, joined, offsets_of(joined[1::2] - joined[::2]))
+
+
+def pairs_of_equal_length(layout: Layout) -> tuple[Ints, Ints, Ints]:
+    """The pairs whose rows are equally long, their documents, and that length."""
+    pairs = layout.verdicts.shape[1]
+    runs = layout.runs[layout.runs[:, PART] != PADDING]
+    lengths, documents = np.zeros(2 * pairs, np.int64), np.zeros(2 * pairs, np.int64)
+    np.add.at(lengths, runs[:, ROW], runs[:, LENGTH])
+    documents[runs[:, ROW]] = runs[:, DOCUMENT]
+    equal: Any = np.flatnonzero(lengths[:pairs] == lengths[pairs:])
+    return equal, documents[equal], lengths[equal]
