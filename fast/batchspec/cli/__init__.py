@@ -5,15 +5,18 @@ import sys
 
 import typer
 
+from batchspec.cli.check import check
+from batchspec.cli.check_model import check_model
 from batchspec.cli.decompose import decompose
 from batchspec.cli.demo import demo
 from batchspec.cli.pack import pack
 from batchspec.cli.stats import stats
 from batchspec.cli.terminal import complain
+from batchspec.cli.vectors import vectors
 from batchspec.spec import CONTRACT_VERSION, BatchSpecError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, stats, pack, decompose):
+for command in (demo, stats, pack, decompose, check, check_model, vectors):
     app.command()(command)
 
 

@@ -29,6 +29,11 @@ Format = Annotated[str | None, Option("--format", help="A folder's shards: arrow
 ShardTokens = Annotated[int | None, Option(help="About how many tokens go in a shard. The default is 2^28.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 Plot = Annotated[Path | None, Option(help="Draw a picture into this .png, .svg or .pdf file.")]
+Attention = Annotated[
+    str | None, Option(help="Such as eager, sdpa or flash_attention_2. By default the model's own.")
+]
+Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.")]
+Device = Annotated[str | None, Option(help="A torch device. By default cuda, if there is one.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

@@ -11,6 +11,7 @@ from batchspec.fast.plan import Plan, Rows
 from batchspec.fast.preference import PreferenceCollator
 from batchspec.fast.sft import SFTCollator
 from batchspec.fast.store import TokenStore
+from batchspec.fast.validation import validate_batch
 from batchspec.fast.vision import VisionPreferenceCollator, VisionSFTCollator
 
 __all__ = [
@@ -30,5 +31,6 @@ __all__ = [
     "gather",
     "pack_dataset",
     "plan_packing",
+    "validate_batch",
     "varlen_arguments",
 ]

@@ -1,6 +1,7 @@
 """The adapter of batchspec's own back ends, which share their names and arguments."""
 
 import importlib
+from itertools import islice
 from typing import Any
 
 from batchspec.conformance.values import plain
@@ -8,6 +9,8 @@ from batchspec.conformance.values import plain
 
 class Backend:
     """Presents ``batchspec.reference`` or ``batchspec.fast``, with every call that the vectors make."""
+
+    refuses_bad_input = True
 
     def __init__(self, library: Any) -> None:
         self.library = library
@@ -35,6 +38,12 @@ class Backend:
     def collate_preference(self, examples: list[Any], **options: Any) -> dict[str, Any]:
         collator = self.library.PreferenceCollator(return_tensors="np", **options)
         return {**collator(examples), "ledger": collator.ledger}
+
+    def pack_columns(self, examples: list[Any], **options: Any) -> dict[str, Any]:
+        return self.pack(examples, **options)
+
+    collate_vision_sft = collate_sft
+    collate_reward = collate_unpaired = collate_vision_preference = collate_preference
 
     def gather_rows(self, data: dict[str, Any], **options: Any) -> dict[str, Any]:
         collator = self.library.SFTCollator(return_tensors="np", **options)
@@ -75,6 +84,18 @@ class Backend:
         sampler = kind(lengths, **options)
         sampler.load_state_dict(state)
         return {"steps": [batch.rows() for batch in sampler], "state": sampler.state_dict()}
+
+    def dd_resume(
+        self, lengths: list[int], stop: int, changes: dict[str, Any], epoch: int = 0, **options: Any
+    ) -> Any:
+        first, second = (
+            self.library.DDSampler(lengths, **options),
+            self.library.DDSampler(lengths, **options | changes),
+        )
+        first.set_epoch(epoch)
+        list(islice(first, stop))
+        second.load_state_dict(first.state_dict())
+        return list(second)
 
     def _randomness(self) -> Any:
         return importlib.import_module(f"{self.library.__name__}.randomness")

@@ -1,0 +1,40 @@
+"""``batchspec check-model``."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from batchspec.cli import flags
+from batchspec.cli.terminal import say, show_json
+
+
+def check_model(
+    model: Annotated[
+        str, Argument(metavar="NAME_OR_DIR", help="A causal language model. With --tiny, also a model type.")
+    ],
+    tiny: Annotated[bool, Option("--tiny", help="Shrink the configuration and use random weights.")] = False,
+    attn_implementation: flags.Attention = None,
+    dtype: flags.Dtype = "float32",
+    device: flags.Device = None,
+    json: flags.Json = False,
+) -> None:
+    """Check that a model keeps packed documents apart. Exits with 1 if it does not."""
+    from batchspec import train
+    from batchspec.train.models import load_model
+
+    verdict = train.check_model(
+        load_model(model, tiny=tiny, attention=attn_implementation, dtype=dtype, device=device)
+    )
+    if json:
+        show_json(asdict(verdict))
+    else:
+        say(verdict.message)
+        say(
+            f"Replacing the document before has {verdict.leak:.2%} of the effect that it has with no boundary."
+        )
+        if not verdict:
+            say("Train this model on padded batches, or try another --attn-implementation.")
+    if not verdict:
+        raise typer.Exit(1)

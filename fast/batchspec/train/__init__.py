@@ -1,0 +1,10 @@
+"""Glue for transformers and TRL. It needs the ``train`` extra."""
+
+from batchspec.spec.errors import require
+
+require("torch", "train")
+require("transformers", "train")
+
+from batchspec.train.isolation import Isolation, check_model  # noqa: E402
+
+__all__ = ["Isolation", "check_model"]

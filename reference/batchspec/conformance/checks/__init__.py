@@ -1,0 +1,1 @@
+"""The invariants, and the inputs on which each is tried."""

@@ -1,0 +1,133 @@
+"""The three ways to run checks: all at once, as pytest tests, or one again."""
+
+import os
+import warnings
+from functools import partial
+from typing import Any
+
+from batchspec.conformance.adapters import load_adapter
+from batchspec.conformance.catalog import Check, checks
+from batchspec.conformance.known import read_known
+from batchspec.conformance.report import FAILED, FIXED, KNOWN, PASSED, UNSUPPORTED, Report, Result
+from batchspec.conformance.search import Search
+from batchspec.conformance.trial import Broken, Case
+from batchspec.conformance.values import plain
+from batchspec.spec import BatchSpecWarning
+from batchspec.spec.errors import require
+from batchspec.spec.options import check_choice, check_integer
+
+KnownFailures = str | os.PathLike[str] | None
+EXAMPLES = 25
+_LONGEST_SNIPPET = 2000
+
+
+class Run:
+    """An adapter's checks at one level."""
+
+    def __init__(
+        self, adapter: Any, level: str, known_failures: KnownFailures, seed: int, examples: int
+    ) -> None:
+        self.level, self.checks = level, checks(level)
+        self.known = {} if known_failures is None else read_known(known_failures)
+        loaded, self.name = load_adapter(adapter)
+        self.search = Search(
+            loaded, check_integer("seed", seed, None, low=0), check_integer("examples", examples, None)
+        )
+
+    def result(self, check: Check, case: dict[str, Any] | None = None) -> Result:
+        known = self.known.get(check.id)
+        case = case or (known or {}).get("case")
+        with warnings.catch_warnings(action="ignore"):  # The inputs are awkward on purpose.
+            verdict, failing = self.search.run(check, Case(**case) if case else None)
+        if not isinstance(verdict, Broken) or failing is None:
+            status = UNSUPPORTED if verdict is not None else PASSED if known is None else FIXED
+            return Result(check.id, check.rule, status, str(verdict or ""))
+        found = failing.to_dict()
+        arguments = [
+            self.name or "adapter",
+            repr(check.id),
+            *[repr(found)] * (len(repr(found)) < _LONGEST_SNIPPET),
+        ]
+        call = f"reproduce({', '.join(arguments)}, level={self.level!r})"
+        snippet = f"from batchspec.conformance import reproduce\n{call}"
+        status = FAILED if known is None else KNOWN
+        return Result(
+            check.id,
+            check.rule,
+            status,
+            str(verdict),
+            found,
+            plain(verdict.expected),
+            plain(verdict.actual),
+            snippet,
+        )
+
+
+def check(
+    adapter: Any,
+    *,
+    level: str = "safe",
+    known_failures: KnownFailures = None,
+    seed: int = 0,
+    examples: int = EXAMPLES,
+) -> Report:
+    """Check an implementation against the contract.
+
+    Args:
+        adapter: A module or an object with any of the adapter functions; or a file, a module's name, or the
+            name of a built-in adapter.
+        level: ``"safe"`` checks what any right implementation keeps. ``"exact"`` also asks for the reference's
+            very results.
+        known_failures: A file of checks that are known to fail.
+        seed: It decides the search.
+        examples: How many inputs are drawn for each scenario.
+    """
+    run = Run(adapter, level, known_failures, seed, examples)
+    results = [run.result(own) for own in run.checks.values()]
+    unsupported = {result.check for result in results if result.status == UNSUPPORTED}
+    stale = [name for name in run.known if name in unsupported or name not in checks("exact")]
+    return Report(
+        run.name.strip("'\"") or getattr(adapter, "__name__", type(adapter).__name__), level, results, stale
+    )
+
+
+def reproduce(adapter: Any, check: str, case: dict[str, Any] | None = None, *, level: str = "safe") -> None:
+    """Run one check, beginning with `case`. Raises AssertionError unless it passes."""
+    run = Run(adapter, level, None, 0, EXAMPLES)
+    result = run.result(run.checks[check_choice("check", check, run.checks, None)], case)
+    if result.status != PASSED:
+        raise AssertionError(str(result))
+
+
+def parametrize_with_checks(
+    adapter: Any,
+    *,
+    level: str = "safe",
+    known_failures: KnownFailures = None,
+    seed: int = 0,
+    examples: int = EXAMPLES,
+) -> Any:
+    """A pytest decorator that makes one test of each check. The arguments are those of `check`.
+
+    The test takes the argument ``check``, and calls it. What is not supported is skipped, a known failure is an
+    expected failure, and one more test fails if nothing was supported.
+    """
+    pytest = require("pytest", "conformance")
+    run = Run(adapter, level, known_failures, seed, examples)
+
+    def one(own: Check) -> None:
+        result = run.result(own)
+        if result.status == FIXED:
+            warnings.warn(
+                f"{own.id} now passes. Remove it from the known failures.", BatchSpecWarning, stacklevel=2
+            )
+        outcome = {FAILED: partial(pytest.fail, pytrace=False), UNSUPPORTED: pytest.skip, KNOWN: pytest.xfail}
+        if result.status in outcome:
+            outcome[result.status](str(result) if result.status == FAILED else result.message)
+
+    def anything() -> None:
+        if all(run.result(own).status == UNSUPPORTED for own in run.checks.values()):
+            pytest.fail("nothing was checked: the adapter has none of the adapter functions", pytrace=False)
+
+    tests = [pytest.param(partial(one, own), id=own.id) for own in run.checks.values()]
+    return pytest.mark.parametrize("check", [*tests, pytest.param(anything, id="something-is-checked")])

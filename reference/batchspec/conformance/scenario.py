@@ -1,0 +1,64 @@
+"""A scenario: a family of inputs for one adapter function, and the invariants that hold on all of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from hypothesis import strategies as st
+
+from batchspec.conformance.trial import Case, Trial
+
+Invariant = Callable[[Trial], None]
+"""Raises ``Broken`` if its rule does not hold."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    """Inputs of one kind. Each invariant on them is one check, called ``RULE/name``.
+
+    Attributes:
+        invariants: By rule. At the exact level, a difference from the reference counts against the first.
+        search: Cases for Hypothesis to draw and shrink.
+        fixed: Cases that are always run, such as those too large to draw.
+    """
+
+    name: str
+    function: str
+    invariants: Mapping[str, Invariant]
+    search: st.SearchStrategy[Case] | None = None
+    fixed: Sequence[Case] = ()
+
+
+def all_of(*invariants: Invariant) -> Invariant:
+    def verify(trial: Trial) -> None:
+        for invariant in invariants:
+            invariant(trial)
+
+    return verify
+
+
+def fill(lengths: Sequence[int], style: str = "distinct") -> list[list[int]]:
+    """Documents of these lengths. The styles after the first are awkward."""
+    firsts = accumulate(lengths, initial=0)
+    token: Callable[[int, int], int] = {
+        "distinct": lambda first, at: 1 + first + at,
+        "zeros": lambda first, at: (first + at) % 3,
+        "repeated": lambda first, at: 1 + at,
+        "large": lambda first, at: 2**31 - 3 + first + at,
+    }[style]
+    return [[token(first, at) for at in range(length)] for first, length in zip(firsts, lengths)]
+
+
+def documents(least: int, most: int, count: int) -> st.SearchStrategy[list[list[int]]]:
+    """Up to `count` documents, each of `least` to `most` tokens."""
+    lengths = st.lists(st.integers(least, most), min_size=1, max_size=count)
+    return st.builds(fill, lengths, st.sampled_from(["distinct", "zeros", "repeated", "large"]))
+
+
+def cases(inputs: st.SearchStrategy[Any], arrays: Any = None, **options: Any) -> st.SearchStrategy[Case]:
+    """Cases whose options are each a strategy or a value."""
+    drawn = {
+        name: own if isinstance(own, st.SearchStrategy) else st.just(own) for name, own in options.items()
+    }
+    return st.builds(Case, inputs, st.fixed_dictionaries(drawn), st.just(arrays))
