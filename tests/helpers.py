@@ -48,14 +48,14 @@ def outcome(collator, method, *arguments):
         return type(error), str(error), collator.ledger
     for key, value in batch.items():
         if hasattr(value, "dtype"):
-            assert str(value.dtype).removeprefix("torch.") == expected_type(key), key
+            assert str(value.dtype).removeprefix("torch.") == expected_type(key, value), key
     return {key: as_python(value) for key, value in batch.items()}, collator.ledger
 
 
-def expected_type(key):
+def expected_type(key, value):
     if key.startswith(("cu_seq_lens", "seq_idx")):
         return "int32"
-    if key.endswith(("weight", "weights", "logps", "margin")):
+    if key.endswith(("weight", "weights", "logps", "margin")) or value.ndim == 4:
         return "float32"
     return "bool" if key == "label" else "int64"
 

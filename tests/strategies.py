@@ -24,6 +24,9 @@ def packing_cases(draw, max_lengths=None):
         "strategy": draw(st.sampled_from(STRATEGIES)),
         "truncation_mode": draw(st.sampled_from(TRUNCATION_MODES)),
         "window": draw(st.none() | st.integers(1, 30)),
+        "segment_multiple": draw(
+            st.sampled_from([None, None, *(m for m in (2, 3, 4) if max_length % m == 0)])
+        ),
     }
 
 
@@ -71,8 +74,14 @@ def sft_cases(draw, ids=IDS, keys=None):
         "seq_lengths",
         "image_spans",
     ]
+    optional += ["example_weight", "seq_weights"]
+    plain = keys is not None
     keys = draw(st.sets(st.sampled_from(optional if keys is None else keys), max_size=3))
     options = {**draw(collator_options("image_spans" in keys)), "padding_free": draw(st.booleans())}
+    if not plain:
+        divisors = [n for n in (2, 3, 4) if (options["max_length"] or 12) % n == 0]
+        options["segment_multiple"] = draw(st.sampled_from([None, None, None, *divisors]))
+    options["weighting"] = draw(st.sampled_from([None, None, None, "token", "example"]))
     values = {"labels": ids | st.just(-100), "completion_mask": st.integers(0, 1)}
     values["assistant_masks"] = values["completion_mask"]
     values = {key: values[key] for key in sorted(keys) if key in values}
@@ -87,6 +96,10 @@ def sft_cases(draw, ids=IDS, keys=None):
         if "seq_lengths" in keys:
             cuts = sorted(draw(st.lists(st.integers(0, length), max_size=3)))
             example["seq_lengths"] = [end - start for start, end in pairwise([0, *cuts, length])]
+            if "seq_weights" in keys and "example_weight" not in keys:
+                example["seq_weights"] = draw(exactly(NUMBERS, len(cuts) + 1))
+        if "example_weight" in keys:
+            example["example_weight"] = draw(NUMBERS)
         if "image_spans" in keys:
             example["image_spans"] = draw(image_spans(length))
         examples.append(example)
@@ -109,6 +122,7 @@ def preference_cases(draw, ids=IDS):
     )
     images = "prompt" in parts and draw(st.integers(0, 3)) == 0
     options = {**draw(collator_options(images)), "align_prompts": draw(st.booleans())}
+    options |= draw(st.sampled_from([{}, {}, {"padding_free": True}, {"share_prompt": True}]))
     examples = []
     for _ in range(draw(st.integers(1, 3))):
         example = {key: draw(st.booleans() if key == "label" else NUMBERS) for key in numbers}

@@ -55,4 +55,36 @@ def long_example(arguments):
         report(f"{mode}, memory", peak_bytes(long) / peak_bytes(short), at_most=1.2)
 
 
-BENCHMARKS = [collators, long_example]
+def validation(arguments):
+    """validate_batch on 8 packed rows of 2,048, and the tokens that flat pairs save."""
+    import pyarrow as pa
+
+    store = fast.TokenStore.from_arrow(pa.table({"input_ids": token_lists(lognormal(400, 2048))[1]}))
+    batch = fast.SFTCollator(0).gather_rows(store, fast.plan_packing(store.lengths, 2048)[-8:])
+    [seconds] = best_times(partial(fast.validate_batch, batch, max_length=2048), calls=200)
+    report("validate_batch", seconds * 1e6, " us")
+
+    lengths = lognormal(96, 2048, sigma=0.6).reshape(3, -1)
+    parts = {
+        f"{part}_ids": token_lists(own)[1] for part, own in zip(("prompt", "chosen", "rejected"), lengths)
+    }
+    store, places = fast.TokenStore.from_arrow(pa.table(parts)), []
+    for options in ({}, {"padding_free": True}, {"share_prompt": True, "shared_mask": "block"}):
+        places.append(fast.PreferenceCollator(0, **options).gather(store, range(32))["input_ids"].numel())
+        report(
+            f"32 pairs, {next(iter(options), 'padded')}: positions",
+            places[-1],
+            "",
+            detail=f"{1 - places[-1] / places[0]:.0%} saved",
+        )
+
+
+def conformance(arguments):
+    """A default conformance run, beyond the adapter's own imports."""
+    from batchspec.conformance import adapters, check
+
+    for name in adapters.BUILT_IN:
+        report(name, best_times(partial(check, getattr(adapters, name)), rounds=1)[0], " s", at_most=10)
+
+
+BENCHMARKS = [collators, long_example, validation, conformance]

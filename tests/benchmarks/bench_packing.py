@@ -3,6 +3,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from batchspec import fast
@@ -74,6 +75,37 @@ def histograms(arguments):
             )
 
 
+def tight(arguments):
+    """The tight strategy against bfd."""
+    lengths = lognormal(10**6, 2048, mu=6.4, sigma=0.3)
+    ours, bfd = (
+        partial(fast.plan_packing, lengths, 2048, strategy=strategy) for strategy in ("tight", "bfd")
+    )
+    over = [100 * (len(plan) / plan.lower_bound - 1) for plan in (ours(), bfd())]
+    report(
+        "1M clustered lengths: rows over the bound",
+        over[0],
+        "%",
+        at_most=0.1,
+        detail=f"{over[0]:.4f}%; bfd: {over[1]:.2f}%",
+    )
+    cost("time, over bfd's", *best_times(ours, bfd), 10)
+    for name, max_length, most in (("wikipedia_bert_512", 512, 8_135_727), ("squad_384", 384, 40_631)):
+        if (lengths := histogram(arguments, name)) is not None:
+            report(name, len(fast.plan_packing(lengths, max_length, strategy="tight")), "", at_most=most)
+
+
+def balance(arguments):
+    """The costliest of 8 ranks over their mean, with one row of 8,192 each under bfd_split."""
+    published = histogram(arguments, "wikipedia_documents")
+    for balanced in (False, True):
+        lengths = lognormal(10**6) if published is None else published
+        steps = fast.PackedSampler(lengths, 8192, 8, strategy="bfd_split", balanced=balanced)
+        costs = np.array([np.add.reduceat(step.lengths**2, step.offsets[:-1]) for step in steps])
+        ratio = (costs.max(axis=1) / costs.mean(axis=1)).mean()
+        report(f"balanced={balanced}", ratio, at_most=1.02 if balanced else None, detail=f"{ratio:.4f}")
+
+
 def startup(arguments):
     """Whole commands on a tiny file, with a warm Numba cache."""
     with tempfile.TemporaryDirectory() as folder:
@@ -85,4 +117,4 @@ def startup(arguments):
     report("batchspec --help", helping, " s")
 
 
-BENCHMARKS = [planning, dataset, histograms, startup]
+BENCHMARKS = [planning, dataset, histograms, tight, balance, startup]

@@ -338,3 +338,54 @@ for rule, name, wrong in [
     ("STEP-4", "takes a foreign state", lambda d, **o: right.dd_resume(d, **o | o["changes"])),
 ]:
     FAULTS[name] = rule, SimpleNamespace(dd_resume=wrong, dd_steps=right.dd_steps)
+
+plant("PACK-14", "tight is worse", "pack", lambda c, d, o: alone(c, d, o) if o.strategy == "tight" else c())
+plant(
+    "PACK-15",
+    "bounds by tokens alone",
+    "plan_packing",
+    lambda c, d, o: c() | {"lower_bound": -(-sum(d) // o.max_length)},
+)
+plant("PACK-16", "leaves no room for padding", "pack", ignoring(segment_multiple=None))
+plant("PACK-17", "ignores the cap", "plan_packing", ignoring(max_images=None))
+plant(
+    "COLL-16",
+    "gives padded offsets twice",
+    "collate_sft",
+    lambda c, d, o: c() | {"cu_seq_lens_unpadded": c().get("cu_seq_lens_q")},
+)
+plant(
+    "COLL-17",
+    "numbers sides by pair",
+    "collate_preference",
+    edited("side_ids", lambda row: [min(side, 0) for side in row]),
+)
+plant(
+    "COLL-18",
+    "a causal mask",
+    "collate_preference",
+    edited("attention_mask", lambda row: [np.triu(np.full(np.shape(row)[1:] or (1, 1), -1e9), 1)]),
+)
+plant("COLL-19", "weighs by token", "collate_sft", ignoring(weighting="token"))
+plant(
+    "VIS-6",
+    "packs placeholders as targets",
+    "gather_rows",
+    lambda c, d, o: c(d | {"examples": [{"input_ids": e["input_ids"]} for e in d["examples"]]}),
+)
+plant(
+    "STEP-5", "a short last step", "packed_steps", steps_changed(lambda steps: [*steps[:-1], steps[-1][:1]])
+)
+plant(
+    "STEP-6",
+    "only reorders rows",
+    "packed_steps",
+    lambda c, d, o: c(epoch=0)["steps"][:: -1 if o.get("epoch") else 1],
+)
+plant(
+    "STEP-7",
+    "repeats rows to fill a step",
+    "packed_steps",
+    steps_changed(lambda steps: [[row or step[0] for row in step] for step in steps]),
+)
+plant("STEP-8", "ignores balanced", "packed_steps", ignoring(balanced=False))

@@ -63,6 +63,12 @@ def test_equal_to_trl(tmp_path, shape, assistant_only):
             ]
 
 
+def test_a_weight_stays_with_its_text():
+    assert data.tokenize([{"text": "a", "example_weight": 2}], byte_tokenizer())[
+        "example_weight"
+    ].to_pylist() == [2.0]
+
+
 def test_each_error_says_what_to_do(cli, tmp_path):
     rows, tokenizer = [SHAPES["messages"]("a", "b")], byte_tokenizer()
     with pytest.raises(OptionError, match="no generation markers.*assistant_only=False"):

@@ -187,6 +187,8 @@ def test_nothing_waits_for_the_device(fused):
 
     def work():
         fast.PreferenceCollator(0).gather(store, [0, 1])
+        fast.PreferenceCollator(0, share_prompt=True).gather(store, [0, 1])
+        fast.SFTCollator(0, weighting="example").gather(store, [0, 1])
         sft.gather(store, [0, 1])
         sft.gather_rows(store, fast.decompose(host.lengths, min_length=2, max_length=2, next_token=True))
         packed = sft.gather_rows(store, fast.plan_packing(host.lengths, 6))

@@ -92,7 +92,9 @@ def test_screen_equals_reference_and_what_it_keeps_collates(case, policy):
     kept, ledger = screen(fast)
     assert (kept, ledger) == screen(reference)
     if kept and policy == "drop":
-        strict = getattr(fast, kind)(**{**options, "untrainable": "error"})
+        strict = getattr(fast, kind)(
+            **{**options, "untrainable": "error", "padding_free": "label" not in examples[0]}
+        )
         strict(kept)
         assert strict.ledger.tokens_out == ledger.tokens_out
 
@@ -121,8 +123,8 @@ def test_no_row_is_wider_than_max_length(backend, case):
         bound = options["max_length"] or 100
         [width] = {len(row) for key in ("input_ids", *options["extra_columns"]) for row in batch[key]}
         assert width % (options["pad_to_multiple_of"] or 1) == 0
-        if options.get("padding_free"):
-            assert max(end - start for start, end in pairwise(batch["cu_seq_lens_q"])) <= bound
+        if options.get("padding_free") or options.get("share_prompt"):
+            assert all(end - start <= bound for start, end in pairwise(batch.get("cu_seq_lens_q", ())))
             assert max(batch["position_ids"][0]) < bound
         else:
             assert width <= bound

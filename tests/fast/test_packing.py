@@ -16,10 +16,50 @@ def test_fast_equals_reference(case):
     lengths, options = case
     actual, expected = fast.plan_packing(lengths, **options), reference.plan_packing(lengths, **options)
     assert actual.rows() == expected.rows()
-    assert actual.ledger == expected.ledger
+    assert (actual.ledger, actual.lower_bound) == (expected.ledger, expected.lower_bound)
+    assert actual.lower_bound <= len(actual)
 
 
-@pytest.mark.parametrize("strategy", ["bfd", "bfd_split", "wrapped"])
+@given(st.integers(8, 200), st.data())
+def test_tight_equals_reference_where_lengths_cluster_and_never_loses_to_bfd(max_length, data):
+    runs = data.draw(
+        st.lists(st.tuples(st.integers(max_length // 6, max_length // 2), st.integers(1, 9)), max_size=9)
+    )
+    lengths = data.draw(st.permutations([length for length, times in runs for _ in range(times)]))
+    plan = fast.plan_packing(lengths, max_length, strategy="tight")
+    assert plan == reference.plan_packing(lengths, max_length, strategy="tight")
+    assert len(plan) <= len(fast.plan_packing(lengths, max_length))
+
+
+@pytest.mark.parametrize("scale", [1, 2**14, 2**16, 2**20])
+def test_tight_spends_its_effort_as_the_reference_does(scale):
+    lengths = [length * scale for length in [4, 4, 3, 3, 3, 3] * 3]
+    lengths = [length - at % 5 for at, length in enumerate(lengths)] if scale > 1 else lengths
+    plan = fast.plan_packing(lengths, 10 * scale, strategy="tight")
+    assert plan == reference.plan_packing(lengths, 10 * scale, strategy="tight")
+    assert (len(plan) == 6) == (scale <= 2**14)
+
+
+@given(packing_cases(), st.integers(1, 3), st.data())
+def test_a_cap_on_images_equals_reference_and_holds(case, cap, data):
+    lengths, options = case
+    images = data.draw(st.lists(st.integers(0, cap), min_size=len(lengths), max_size=len(lengths)))
+    options |= {"strategy": "bfd", "images": images, "max_images": cap}
+    plan, expected = fast.plan_packing(lengths, **options), reference.plan_packing(lengths, **options)
+    assert (plan.rows(), plan.ledger) == (expected.rows(), expected.ledger)
+    assert all(sum(images[document] for document, _, _ in row) <= cap for row in plan)
+
+
+def test_bad_counts_of_images(backend):
+    for images, message in (
+        ([1, 3], "document 1 has 3 images.*max_images=3"),
+        ([1], "1 counts for 2 documents"),
+    ):
+        with pytest.raises(InputError, match=message):
+            backend.plan_packing([1, 1], 4, images=images, max_images=2)
+
+
+@pytest.mark.parametrize("strategy", ["bfd", "bfd_split", "wrapped", "tight"])
 def test_fast_equals_reference_on_thousands_of_documents(strategy):
     lengths = np.random.default_rng(0).lognormal(4, 1, 4000).astype(int)
     assert fast.plan_packing(lengths, 300, strategy=strategy) == reference.plan_packing(
@@ -31,7 +71,11 @@ def test_fast_equals_reference_on_thousands_of_documents(strategy):
 def test_rows_are_bounded_and_every_token_is_kept_once_or_counted(backend, case):
     lengths, options = case
     plan = backend.plan_packing(lengths, **options)
-    assert all(0 < sum(length for _, _, length in row) <= options["max_length"] for row in plan)
+    multiple = options["segment_multiple"] or 1
+    assert all(
+        0 < sum(-(-length // multiple) * multiple for _, _, length in row) <= options["max_length"]
+        for row in plan
+    )
     kept = [(document, at) for row in plan for document, start, n in row for at in range(start, start + n)]
     assert len(set(kept)) == len(kept) == plan.ledger.tokens_out
     assert all(0 <= at < lengths[document] for document, at in kept)
@@ -97,6 +141,10 @@ def test_null_lengths_in_arrow():
         ({"max_length": None}, "max_length=None"),
         ({"strategy": "bfd-split"}, "Did you mean 'bfd_split'"),
         ({"truncation_mode": "end"}, "Did you mean 'keep_end'"),
+        ({"segment_multiple": 3}, "Use max_length=3 or 6"),
+        ({"max_images": 1}, "needs images"),
+        ({"images": [1], "strategy": "bfd_split"}, "Use 'bfd'"),
+        ({"images": [1], "max_images": 1, "strategy": "tight"}, "Use 'bfd'"),
         ({"window": 0}, "window=0 is not allowed. Use an integer of 1 or more"),
     ],
 )

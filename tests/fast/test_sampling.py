@@ -14,7 +14,10 @@ from batchspec.spec import InputError, OptionError, StateError
 from tests.helpers import numbered, run_ranks
 
 LENGTHS = np.random.default_rng(0).integers(0, 14, 30).tolist()
-KINDS = {"DDSampler": {"tokens_per_step": 16, "min_length": 1, "max_length": 4, "cycles": 2}}
+KINDS = {
+    "DDSampler": {"tokens_per_step": 16, "min_length": 1, "max_length": 4, "cycles": 2},
+    "PackedSampler": {"rows_per_step": 4, "max_length": 4, "strategy": "bfd_split"},
+}
 
 
 @pytest.fixture(params=KINDS)

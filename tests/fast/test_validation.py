@@ -20,7 +20,10 @@ def test_our_own_batches_pass(case):
     kind, (examples, options) = case
     batch = outcome(kind(**options), "__call__", examples)[0]
     if isinstance(batch, dict):
-        bound = {"max_length": options["max_length"], "padding_free": options.get("padding_free", False)}
+        bound = {
+            "max_length": options["max_length"],
+            "padding_free": options.get("padding_free", "share_prompt" in options),
+        }
         assert fast.validate_batch(batch, **bound, allow_untrainable=True) is batch
 
 

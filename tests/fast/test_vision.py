@@ -5,6 +5,7 @@ import re
 import datasets
 import pytest
 import torch
+import transformers
 from torch.utils.data import DataLoader
 from trl.trainer import dpo_trainer, sft_trainer
 
@@ -160,3 +161,40 @@ def test_refusals(llava, kind):
         kind(llava)([])
     with pytest.raises(InputError, match="example 0: there is no column"):
         kind(llava)([{"prompt": "a"}])
+
+
+@pytest.mark.parametrize("form", ["chat", "text"])
+@torch.no_grad()
+def test_packed_examples_get_the_logits_that_they_have_alone(family, form):
+    processor, model, marker = family
+    examples = make(form, marker, (1, 0, 2, 1, 3))
+    collator = fast.VisionSFTCollator(processor, config=model.config)
+    data = collator.measure(examples)
+    assert data.images.tolist() == [1, 0, 2, 1, 3]
+    length = int(data.lengths.sum() * 0.7)
+    sampler = fast.PackedSampler(data.lengths, length, 3, images=data.images, max_images=4, evaluation=True)
+    [batch], [rows] = DataLoader(data, batch_sampler=sampler, collate_fn=collator), sampler
+    assert max(map(len, rows)) > 1
+    assert rows[-1] == []
+    logits = model(**fast.validate_batch(batch, max_length=length, allow_untrainable=True)).logits
+    for row, pieces in zip(logits, rows):
+        for (index, _, _), own in zip(
+            pieces, row[: sum(piece[2] for piece in pieces)].split([piece[2] for piece in pieces])
+        ):
+            torch.testing.assert_close(
+                own, model(**collator([examples[index]])).logits[0], atol=2e-4, rtol=2e-4
+            )
+    assert model(**collator.gather_rows(data, [[]])).logits.isfinite().all()
+    with pytest.raises(InputError, match="VIS-3: example 4"):
+        collator.gather_rows(data, [[(4, 0, 3)]])
+
+
+def test_a_family_that_is_not_known_to_pack_is_refused(llava):
+    for config in (
+        transformers.LlavaNextConfig(),
+        transformers.LlavaConfig(text_config=transformers.BloomConfig()),
+    ):
+        with pytest.raises(OptionError, match="VIS-6: packing is not known"):
+            fast.VisionSFTCollator(llava, config=config)
+    with pytest.raises(OptionError, match="config=model.config"):
+        fast.VisionSFTCollator(llava).measure([])

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from batchspec.cli.ab import ab
 from batchspec.cli.check import check
 from batchspec.cli.check_model import check_model
 from batchspec.cli.decompose import decompose
@@ -16,7 +17,7 @@ from batchspec.cli.vectors import vectors
 from batchspec.spec import CONTRACT_VERSION, BatchSpecError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, stats, pack, decompose, check, check_model, vectors):
+for command in (demo, stats, pack, decompose, ab, check, check_model, vectors):
     app.command()(command)
 
 
@@ -49,4 +50,5 @@ def main() -> None:
         complain("Error: out of memory. Use a smaller input, or a machine with more memory.")
         sys.exit(2)
     finally:
-        gc.freeze()  # Spares the collection at exit.
+        if "torch" not in sys.modules:  # Triton would report leaks.
+            gc.freeze()  # Spares the collection at exit.

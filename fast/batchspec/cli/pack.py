@@ -20,6 +20,10 @@ def pack(
     strategy: Annotated[str, Option(help=f"One of {', '.join(STRATEGIES)}.")] = "bfd",
     truncation_mode: flags.TruncationMode = "keep_start",
     window: Annotated[int | None, Option(help="Pack each run of this many documents apart.")] = None,
+    segment_multiple: Annotated[
+        int | None,
+        Option(help="Leave room to pad each piece to a multiple of this, for context parallelism."),
+    ] = None,
     untrainable: Annotated[
         str, Option(help="What to do with a document that has no target left: keep, drop or error.")
     ] = "keep",
@@ -32,7 +36,7 @@ def pack(
     json: flags.Json = False,
 ) -> None:
     """Pack documents into rows of at most --max-length tokens."""
-    options = PackingOptions(max_length, strategy, truncation_mode, window)
+    options = PackingOptions(max_length, strategy, truncation_mode, window, segment_multiple)
 
     from batchspec.data.pack import pack_corpus
     from batchspec.data.shards import choose_target

@@ -13,7 +13,7 @@ import pyarrow as pa
 from batchspec.data.blocks import BadRow
 from batchspec.data.engines import Advance, Engine
 from batchspec.data.formats import read_blocks, split
-from batchspec.data.shapes import Tokenized, detect_tokenized, keys_of
+from batchspec.data.shapes import WEIGHT, Tokenized, detect_tokenized, keys_of
 from batchspec.data.source import Source
 from batchspec.data.spool import SHOWN_FAULTS, Part, Spool, bad_row, count_rows, write_part
 from batchspec.data.texts import Text, Tokenizing, detect_text
@@ -137,7 +137,9 @@ def _widest(schemas: list[pa.Schema]) -> pa.Schema:
     fields = []
     for name in schemas[0].names:
         kinds = [schema.field(name).type for schema in schemas]
-        if any(kind != kinds[0] for kind in kinds):
+        if name == WEIGHT:
+            kinds = [pa.float64()] if len(set(kinds)) > 1 else kinds
+        elif any(kind != kinds[0] for kind in kinds):
             dtypes = {numpy_type(kind.value_type) for kind in kinds}
             widest = np.result_type(*dtypes)
             if widest.kind == "f" and all(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchspec.data.job import Job
+from batchspec.data.shapes import WEIGHT
 from batchspec.data.shards import Target
 from batchspec.fast import average_lengths, decompose, plan_packing
 from batchspec.fast.decomposition import account
@@ -60,5 +61,7 @@ def decompose_corpus(job: Job, options: DDOptions, target: Target | None) -> tup
         buckets = (
             (f"length-{size}", take_rows(plan, np.flatnonzero(plan.lengths == size))) for size in sizes
         )
-        job.write(target, buckets, False, lambda: ("decompose", ends, plan.ledger))
+        job.write(
+            target, buckets, WEIGHT in job.corpus.schema.names, lambda: ("decompose", ends, plan.ledger)
+        )
     return report | {"ledger": replace(report["ledger"], bad_rows=job.corpus.bad_rows)}, lengths

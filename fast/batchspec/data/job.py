@@ -19,6 +19,7 @@ from batchspec.data.engines import Advance, Engine, start_engine
 from batchspec.data.inputs import Inputs, find_files
 from batchspec.data.manifest import MANIFEST, MANIFEST_FORMAT, hash_file, input_hash
 from batchspec.data.output import drafting
+from batchspec.data.shapes import WEIGHT
 from batchspec.data.shards import Shard, Target
 from batchspec.data.source import Source
 from batchspec.data.spool import Part
@@ -78,12 +79,7 @@ class Job:
         self, packings: Sequence[PackingOptions] = (), group: int | None = None
     ) -> Iterator[tuple[int, Ints, Array]]:
         """For each `group` documents: the first's number, the lengths, and which are untrainable in each packing."""
-        if "seq_lengths" in self.corpus.schema.names:
-            raise faults.already_packed()
-        if "input_ids" not in self.corpus.schema.names:
-            raise InputError(
-                "the rows are preference pairs, whose sides must stay together. Use a PreferenceCollator."
-            )
+        self.require_documents()
         parts = {self.folder / f"part-{at}": part for at, part in enumerate(self.corpus.parts)}
         self.engine.run(
             (partial(_measure, part, packings, stem) for stem, part in parts.items()), no_progress("", 0)
@@ -102,6 +98,15 @@ class Job:
                         idle[:, begin:end] = np.load(f"{stem}-idle.npy", "r")[:, own]
                 first += part.rows
             yield low, lengths, idle
+
+    def require_documents(self) -> None:
+        """Refuse rows that are packed already, or are pairs."""
+        if "seq_lengths" in self.corpus.schema.names:
+            raise faults.already_packed()
+        if "input_ids" not in self.corpus.schema.names:
+            raise InputError(
+                "the rows are preference pairs, whose sides must stay together. Use a PreferenceCollator."
+            )
 
     def write(
         self,
@@ -133,7 +138,10 @@ class Job:
                     for (source, path), digest in zip(files, digests)
                 ],
                 "input_hash": input_hash(digests),
-                "columns": [*self.corpus.schema.names, *["seq_lengths"] * write_seq_lengths],
+                "columns": [
+                    *(name.replace(WEIGHT, "seq_weights") for name in self.corpus.schema.names),
+                    *["seq_lengths"] * write_seq_lengths,
+                ],
                 "rows": sum(shard["rows"] for shard in listed),
                 "shards": listed,
                 "ledger": (ledger + Ledger(bad_rows=self.corpus.bad_rows)).to_dict(),

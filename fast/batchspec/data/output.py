@@ -14,24 +14,25 @@ from batchspec.data.manifest import MANIFEST
 from batchspec.spec import OptionError
 
 
-def _check_target(target: Path, overwrite: bool) -> None:
+def _check_target(target: Path, overwrite: bool, marker: str) -> None:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     if not overwrite:
         raise OptionError(
             f"{target} exists already. Pass --overwrite to replace it, or choose another output."
         )
-    if not (target.is_file() or (target / MANIFEST).exists()):
+    if not (target.is_file() or (target / marker).exists()):
         raise OptionError(
             f"{target} was not written by batchspec, so it is not replaced. Choose another output."
         )
 
 
 @contextmanager
-def drafting(output: Path, inputs: Iterable[Path], overwrite: bool) -> Iterator[Path]:
+def drafting(output: Path, inputs: Iterable[Path], overwrite: bool, marker: str = MANIFEST) -> Iterator[Path]:
     """Give a work folder beside `output`. What the block leaves there as ``draft`` then becomes the output.
 
     The folder is removed afterwards. If the process is killed, the next run for this output removes it.
+    A folder is replaced only if it holds the file `marker`, and so is an earlier output.
     """
     target = output.resolve()
     for path in inputs:
@@ -50,10 +51,10 @@ def drafting(output: Path, inputs: Iterable[Path], overwrite: bool) -> Iterator[
     try:
         _restore(work, target)
         shutil.rmtree(work, ignore_errors=True)
-        _check_target(target, overwrite)
+        _check_target(target, overwrite, marker)
         work.mkdir()
         yield work
-        _check_target(target, overwrite)
+        _check_target(target, overwrite, marker)
         _publish(work, target)
     finally:
         _restore(work, target)

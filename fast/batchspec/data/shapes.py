@@ -15,8 +15,9 @@ from batchspec.spec import InputError
 MASKS = ("completion_mask", "assistant_masks", "attention_mask")
 KNOWN = ("input_ids", "labels", *MASKS)
 PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
-_UNALIGNED = (*PAIR, "seq_lengths")
-_LEAST = {"labels": -100, **dict.fromkeys(("input_ids", *MASKS, *_UNALIGNED), 0)}
+WEIGHT = "example_weight"
+_UNALIGNED = (*PAIR, "seq_lengths", "seq_weights", WEIGHT)
+_LEAST = {"labels": -100, **dict.fromkeys(("input_ids", *MASKS, *PAIR, "seq_lengths"), 0)}
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ class Tokenized:
         for batch in table.to_batches():
             first = None
             for name, lists in zip(names, batch.columns if len(batch) else ()):
-                if not is_list(lists.type) or lists.null_count:
+                if name == WEIGHT and is_number(lists.type) and not lists.null_count:
+                    continue
+                if name == WEIGHT or not is_list(lists.type) or lists.null_count:
                     return None
                 offsets = list_offsets(lists)
                 first = np.diff(offsets) if first is None else first
@@ -67,6 +70,9 @@ class Tokenized:
             if name not in record:
                 raise BadRow(f"it has no {name!r} (it has: {', '.join(map(repr, record)) or 'nothing'})")
             values = record[name]
+            if name == WEIGHT:
+                check_weight(record)
+                continue
             if not isinstance(values, list):
                 raise BadRow(f"its {name!r} is {reprlib.repr(values)}, not a list")
             if name not in _UNALIGNED and len(values) != len(record[first]):
@@ -80,6 +86,9 @@ class Tokenized:
         columns = {}
         for field in self.schema:
             lists = [row[field.name] for row in rows]
+            if field.name == WEIGHT:
+                columns[WEIGHT] = pa.array(lists, pa.float64())
+                continue
             found = {type(value) for values in lists for value in values}
             if bool in found:
                 lists = [[value + 0 for value in values] for values in lists]
@@ -90,6 +99,13 @@ class Tokenized:
             except (pa.ArrowInvalid, OverflowError):
                 columns[field.name] = pa.array(lists, pa.list_(pa.int64()))
         return pa.table(columns)
+
+
+def check_weight(record: dict[str, Any]) -> float:
+    """COLL-19."""
+    if not isinstance(weight := record.get(WEIGHT), int | float) or not abs(weight) < 2**53:
+        raise BadRow(f"its {WEIGHT!r} is {reprlib.repr(weight)}, not a number")
+    return float(weight)
 
 
 def _without_padding(row: dict[str, Any]) -> dict[str, Any]:
@@ -172,14 +188,15 @@ def detect_tokenized(
         ]
         names = [*(name for name in KNOWN if name in filled), *others]
     fields = []
-    for name in dict.fromkeys(["input_ids", *names, *filled & {"seq_lengths"}]):
+    for name in dict.fromkeys(["input_ids", *names, *sorted(filled & {"seq_lengths", "seq_weights"})]):
         lists = [record[name] for record in sample if isinstance(record.get(name), list)]
         floats = name not in KNOWN and any(float in set(map(type, values)) for values in lists)
         fields.append(
             (name, pa.list_(pa.float64() if floats else pa.int8() if name in MASKS else pa.int32()))
         )
+    fields += [(WEIGHT, pa.float64())] * (WEIGHT in filled)
     absent = [name for name in KNOWN[1:] if name not in names] if columns is None else []
-    return Tokenized(pa.schema(fields), (*absent, *{"seq_lengths"} - filled))
+    return Tokenized(pa.schema(fields), (*absent, *sorted({"seq_lengths", WEIGHT} - filled)))
 
 
 def _is_per_token(sample: Sequence[dict[str, Any]], name: str) -> bool:

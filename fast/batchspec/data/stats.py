@@ -88,11 +88,7 @@ def recommend(results: Sequence[dict[str, Any]], tokens: int, whole_examples: bo
     unpacked, strategies, length = result["unpacked"], result["strategies"], result["max_length"]
     if (cut := unpacked["tokens_cut"] / tokens) > _MUCH_CUT and not whole_examples:
         return f"Pack with bfd_split at {length:,}: it keeps the {cut:.1%} of tokens that cutting would lose."
-    name = (
-        "tight"
-        if strategies.get("tight", strategies["bfd"])["rows"] < 0.99 * strategies["bfd"]["rows"]
-        else "bfd"
-    )
+    name = "tight" if strategies["tight"]["rows"] < 0.99 * strategies["bfd"]["rows"] else "bfd"
     gain = strategies[name]["fill"] / unpacked["fill"]
     if gain < _WORTH_PACKING:
         return f"Packing would gain little at {length:,}: padded batches are {unpacked['fill']:.0%} full{caveats}."

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchspec.data.blocks import BadRow
-from batchspec.data.shapes import PAIR, filled_keys, keys_of
+from batchspec.data.shapes import PAIR, WEIGHT, check_weight, filled_keys, keys_of
 from batchspec.data.tokenizers import encode, load_tokenizer
 from batchspec.fast.processing import check_generation_markers
 from batchspec.spec import InputError, OptionError
@@ -41,11 +41,12 @@ class Text:
     how: Tokenizing
     fields: tuple[str, ...]
     chat: bool
+    weighted: bool
 
     @property
     def keys(self) -> tuple[str, ...]:
         """Every column that is looked at."""
-        return (*self.fields, "tools", "chat_template_kwargs") if self.chat else self.fields
+        return (*self.fields, *("tools", "chat_template_kwargs") * self.chat, *[WEIGHT] * self.weighted)
 
     @property
     def masked(self) -> bool:
@@ -56,10 +57,21 @@ class Text:
         if len(self.fields) == 3:
             return pa.schema([(name, _IDS) for name in PAIR])
         masks = ["completion_mask"] if len(self.fields) == 2 else ["assistant_masks"] * self.masked
-        return pa.schema([("input_ids", _IDS), *((name, _MASK) for name in masks)])
+        weight = [(WEIGHT, pa.float64())] * self.weighted
+        return pa.schema([("input_ids", _IDS), *((name, _MASK) for name in masks), *weight])
 
-    def check(self, record: dict[str, Any]) -> Any:
-        """The texts to encode: the prompt, and then the prompt with each completion. Raises `BadRow`."""
+    def check(self, record: dict[str, Any]) -> tuple[Any, float]:
+        """What `convert` needs of a row. Raises `BadRow`."""
+        return self._render(record), check_weight(record) if self.weighted else 1.0
+
+    def convert(self, rows: list[Any]) -> pa.Table:
+        """Checked rows as a table."""
+        texts, weights = zip(*rows)
+        columns = [*self._encode(list(texts)), *[list(weights)] * self.weighted]
+        return pa.table(dict(zip(self.schema.names, columns)), self.schema)
+
+    def _render(self, record: dict[str, Any]) -> Any:
+        """The texts to encode: the prompt, and then the prompt with each completion."""
         first, *others = (_field(record, name, list if self.chat else str) for name in self.fields)
         if not self.chat:
             end = self.how.eos_token or self.how.load().eos_token
@@ -80,11 +92,10 @@ class Text:
             raise BadRow(f"the chat template refuses it ({str(error).rstrip('.')})") from None
         return (first, options) if self.masked else texts
 
-    def convert(self, rows: list[Any]) -> pa.Table:
-        """Checked rows as a table."""
+    def _encode(self, rows: list[Any]) -> list[Any]:
         tokenizer = self.how.load()
         if self.masked:
-            return pa.table(_with_assistant_masks(tokenizer, rows), self.schema)
+            return list(_with_assistant_masks(tokenizer, rows).values())
         prompts, *wholes = (encode(tokenizer, list(texts), special=not self.chat) for texts in zip(*rows))
         # Tokens may merge across the seam, so a completion begins where the ids part.
         seams = [_common_length(ids) for ids in zip(prompts, *wholes)] if wholes else []
@@ -98,7 +109,7 @@ class Text:
             ]
         else:
             columns = [prompts]
-        return pa.table(dict(zip(self.schema.names, columns)), self.schema)
+        return columns
 
 
 def _common_length(lists: Sequence[list[int]]) -> int:
@@ -159,7 +170,10 @@ def detect_text(sample: Sequence[dict[str, Any]], how: Tokenizing, where: str) -
             "In a table, the header must be the first line."
         )
     shape = Text(
-        how, fields, 2 * sum(isinstance(record.get(fields[0]), list) for record in sample) > len(sample)
+        how,
+        fields,
+        2 * sum(isinstance(record.get(fields[0]), list) for record in sample) > len(sample),
+        WEIGHT in filled and len(fields) < 3,
     )
     tokenizer = how.load()
     if shape.chat and not (how.chat_template or tokenizer.chat_template):

@@ -6,6 +6,8 @@ from batchspec.fast.datasets import pack_dataset
 from batchspec.fast.dd_sampler import DDSampler
 from batchspec.fast.decomposition import average_lengths, decompose
 from batchspec.fast.loader import DeviceLoader
+from batchspec.fast.logps import completion_logps
+from batchspec.fast.packed_sampler import PackedSampler
 from batchspec.fast.packing import plan_packing
 from batchspec.fast.plan import Plan, Rows
 from batchspec.fast.preference import PreferenceCollator
@@ -17,6 +19,7 @@ from batchspec.fast.vision import VisionPreferenceCollator, VisionSFTCollator
 __all__ = [
     "DDSampler",
     "DeviceLoader",
+    "PackedSampler",
     "Plan",
     "PreferenceCollator",
     "Rows",
@@ -27,6 +30,7 @@ __all__ = [
     "additive_mask",
     "average_lengths",
     "block_mask",
+    "completion_logps",
     "decompose",
     "gather",
     "pack_dataset",

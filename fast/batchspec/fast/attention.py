@@ -1,7 +1,8 @@
 """Inputs for attention kernels that keep the segments of a row apart.
 
-Each function takes a packed or padding-free batch, on any device, or segment lengths: one list for each row, or
-a single list for one row. Short rows get one more segment, for their padding. None waits for the device.
+Each function takes a packed, padding-free or shared-prompt batch, on any device, or segment lengths: one list
+for each row, or a single list for one row. Short rows get one more segment, for their padding. None waits for
+the device.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from batchspec.fast.kernels import Array
 from batchspec.fast.plan import offsets_of, read_lengths
 from batchspec.spec import InputError
+from batchspec.spec.collation import LOWEST_FLOAT32
 from batchspec.spec.errors import require
 from batchspec.spec.options import as_python, check_integer
 
@@ -22,12 +25,12 @@ def _as_batch(segments: Segments, device: Any) -> Mapping[str, Any]:
 
     torch = require("torch", "torch")
     if isinstance(segments, Mapping):
-        if "cu_seq_lens_q" not in segments:
+        if "seq_idx" not in segments:
             raise InputError(
                 "the batch has no segments. Pass a packed or padding-free batch, or lengths.", "COLL-6"
             )
         tensors = {
-            key: torch.as_tensor(value) if hasattr(value, "shape") else value
+            key: torch.as_tensor(value) if isinstance(value, np.ndarray) else value
             for key, value in segments.items()
         }
         if device is None:
@@ -50,10 +53,18 @@ def _as_batch(segments: Segments, device: Any) -> Mapping[str, Any]:
     return {"cu_seq_lens_q": bounds, "max_length_q": int(lengths.max()), "seq_idx": owners}
 
 
-def _segment_starts(batch: Mapping[str, Any]) -> Any:
-    """For each token, where its segment begins in its row."""
+def hidden_from(batch: Mapping[str, Any], places: Any) -> Any:
+    """For each row, query and key, whether the key is hidden. It works on arrays and on tensors."""
     owners = batch["seq_idx"]
-    return batch["cu_seq_lens_q"][owners] % owners.shape[1]
+    hidden = (places > places[:, None]) | (owners[:, :, None] != owners[:, None, :])
+    if "side_ids" in batch:
+        sides = batch["side_ids"]
+        hidden |= (sides[:, None, :] >= 0) & (sides[:, None, :] != sides[:, :, None])
+    return hidden
+
+
+def additive(hidden: Array) -> Array:
+    return np.where(hidden, np.float32(LOWEST_FLOAT32), np.float32(0))[:, None]
 
 
 def varlen_arguments(segments: Segments, *, device: Any = None) -> dict[str, Any]:
@@ -62,6 +73,8 @@ def varlen_arguments(segments: Segments, *, device: Any = None) -> dict[str, Any
     They make the attention causal.
     """
     batch = _as_batch(segments, device)
+    if "cu_seq_lens_q" not in batch:
+        raise InputError("variable-length attention cannot share a prompt. Use a mask.", "COLL-18")
     bounds, longest = batch["cu_seq_lens_q"], batch["max_length_q"]
     return {
         "cu_seq_q": bounds,
@@ -78,10 +91,9 @@ def additive_mask(segments: Segments, *, dtype: Any = None, device: Any = None) 
     `dtype` is the model's, and float32 by default. It takes memory in the square of the width.
     """
     torch = require("torch", "torch")
-    starts = _segment_starts(_as_batch(segments, device))
-    places = torch.arange(starts.shape[1], device=starts.device)
-    hidden = (places > places[:, None]) | (places < starts[:, :, None])
-    mask = torch.zeros(hidden.shape, dtype=dtype or torch.float32, device=starts.device)
+    batch = _as_batch(segments, device)
+    hidden = hidden_from(batch, torch.arange(batch["seq_idx"].shape[1], device=batch["seq_idx"].device))
+    mask = torch.zeros(hidden.shape, dtype=dtype or torch.float32, device=hidden.device)
     return mask.masked_fill_(hidden, torch.finfo(mask.dtype).min)[:, None]
 
 
@@ -89,7 +101,10 @@ def block_mask(segments: Segments, *, block_size: int = 128, device: Any = None)
     """A causal ``BlockMask`` for FlexAttention, built from the boundaries with no token-by-token mask."""
     torch, flex = require("torch", "torch"), require("torch.nn.attention.flex_attention", "torch")
     size = check_integer("block_size", block_size, None)
-    starts = _segment_starts(_as_batch(segments, device))
+    batch = _as_batch(segments, device)
+    starts = torch.searchsorted(
+        batch["seq_idx"], batch["seq_idx"], out_int32=True
+    )  # Of each token's segment.
     rows, width = starts.shape
     count = -(-width // size)
     starts = torch.nn.functional.pad(starts, (0, count * size - width), value=width)
@@ -98,6 +113,9 @@ def block_mask(segments: Segments, *, block_size: int = 128, device: Any = None)
     blocks = torch.arange(count, dtype=torch.int32, device=starts.device).repeat(rows, 1)
     seen = starts[:, ::size] // size
     whole = torch.minimum((starts[:, size - 1 :: size] + size - 1) // size, blocks)
+    sides = None
+    if "cu_seq_lens_q" not in batch:  # In a shared prompt, any block may hold part of the other side.
+        sides, whole = torch.nn.functional.pad(batch["side_ids"], (0, count * size - width)), blocks
     # Both only rise, so key block j is seen by the query blocks from j up to seen_by[j], and likewise whole.
     seen_by = torch.searchsorted(seen, blocks, right=True, out_int32=True)
     whole_by = torch.searchsorted(whole, blocks, right=True, out_int32=True)
@@ -109,7 +127,12 @@ def block_mask(segments: Segments, *, block_size: int = 128, device: Any = None)
         return (end - first + int(diagonal))[:, None], indices[:, None]
 
     def mask_mod(row: Any, _head: Any, query: Any, key: Any) -> Any:
-        return (key <= query) & (key >= starts[row, query])
+        visible = (key <= query) & (key >= starts[row, query])
+        return (
+            visible
+            if sides is None
+            else visible & ((sides[row, key] < 0) | (sides[row, key] == sides[row, query]))
+        )
 
     lists = (
         listed(seen, whole, True),

@@ -106,6 +106,7 @@ class Collator(ABC):
             ].verdicts
 
     def _accept(self, source: Source, examples: Ints, batch: Batch, layout: Layout) -> Batch:
+        self._options.check_width(layout.shape[1])
         strict = self._options.untrainable == "error"
         lost, idle = judge(layout.verdicts, layout.shape[0] * layout.shape[1], strict, self._tally.counts)
         if lost >= 0:
@@ -117,7 +118,11 @@ class Collator(ABC):
                 f"{faults.untrainable(examples[idle])} It is kept, and collator.ledger counts the others."
             )
             warnings.warn(message, BatchSpecWarning, stacklevel=3)
-        return renderer_of(source).deliver(batch, self._options.return_tensors)
+        return self._finish(renderer_of(source).deliver(batch, self._options.return_tensors))
+
+    def _finish(self, batch: Batch) -> Batch:
+        """Add what is computed from the delivered arrays or tensors."""
+        return batch
 
 
 def as_store(store: object) -> TokenStore:

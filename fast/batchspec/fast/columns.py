@@ -9,11 +9,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchspec.fast.arrow import Column, common_lengths, from_numpy, list_array, read_column
+from batchspec.fast.arrow import (
+    Column,
+    common_lengths,
+    from_numpy,
+    is_number,
+    list_array,
+    read_column,
+    to_numpy,
+)
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels import copy as kernels
 from batchspec.fast.plan import Rows, as_rows, offsets_of
 from batchspec.spec import faults
+from batchspec.spec.options import as_python
 from batchspec.spec.results import Piece
 
 _BYTES_FOR_A_THREAD = 2**22
@@ -26,7 +35,8 @@ def gather(plan: Iterable[Sequence[Piece]], columns: Mapping[str, Any] | pa.Tabl
     Args:
         plan: A plan, or any rows of ``(document, start, length)``.
         columns: An Arrow table, or a mapping from names to Arrow arrays or sequences, with one list of values
-            for each document. Arrow data is read in place.
+            for each document. Arrow data is read in place. ``example_weight`` has one number for each
+            document, and becomes ``seq_weights``.
 
     Returns:
         One row for each row of the plan, with every column in its own type, and ``seq_lengths``.
@@ -37,13 +47,35 @@ def gather(plan: Iterable[Sequence[Piece]], columns: Mapping[str, Any] | pa.Tabl
 def read_columns(data: Mapping[str, Any] | pa.Table, documents: Ints | None = None) -> dict[str, Column]:
     """View per-token columns that are about to be packed: all their documents, or some, in order."""
     names = list(data) if isinstance(data, Mapping) else data.column_names
-    if "seq_lengths" in names:
+    if "seq_lengths" in names or "seq_weights" in names:
         raise faults.already_packed()
-    if not names:
+    per_token = [name for name in names if name != "example_weight"]
+    if not per_token:
         raise faults.missing_column("input_ids", names)
-    columns = {name: read_column(name, data[name], documents=documents) for name in names}
+    columns = {name: read_column(name, data[name], documents=documents) for name in per_token}
     common_lengths(columns)
+    if "example_weight" in names:
+        if len(data["example_weight"]) != len(data[per_token[0]]):
+            raise faults.unequal_documents(
+                (per_token[0], len(data[per_token[0]])), ("example_weight", len(data["example_weight"]))
+            )
+        columns["seq_weights"] = _read_weights(data["example_weight"], documents)
     return columns
+
+
+def _read_weights(weights: Any, documents: Ints | None) -> Column:
+    """COLL-19: each document's weight, as a list of one value."""
+    if isinstance(weights, pa.Array | pa.ChunkedArray) and is_number(weights.type) and not weights.null_count:
+        chosen = weights if documents is None else weights.take(from_numpy(documents))
+        values: Any = np.concatenate([[], *map(to_numpy, getattr(chosen, "chunks", [chosen]))])
+    else:
+        values = weights.to_pylist() if hasattr(weights, "to_pylist") else [as_python(own) for own in weights]
+        for example, value in enumerate(values):
+            if not isinstance(value, int | float):
+                raise faults.bad_number(example, "example_weight", value)
+    return read_column(
+        "example_weight", list_array(np.arange(len(values) + 1), from_numpy(np.array(values, np.float32)))
+    )
 
 
 def lengths_of(columns: Mapping[str, Column]) -> Ints:
@@ -70,15 +102,23 @@ def gather_table(
     rows: Rows, columns: Mapping[str, Column], *, write_seq_lengths: bool = True, threads: int | None = None
 ) -> pa.Table:
     """`gather`, for columns that are viewed already."""
+    if "seq_weights" in columns and not write_seq_lengths:
+        raise faults.weights_without_boundaries()
     check_pieces(rows, lengths_of(columns))
     for name, column in columns.items():
         column.check_nulls(name, rows.documents, rows.starts, rows.lengths, "PACK-12")
     batches = []
     for part in divide(rows, _CHUNK_TOKENS):
-        begins = offsets_of(part.lengths)
+        ends = offsets_of(part.lengths)
         arrays = {}
         for name, column in columns.items():
-            values = from_numpy(copy_pieces(part, begins, column, threads))
+            own, begins = part, ends
+            if name == "seq_weights":  # One value for each piece.
+                own = Rows(
+                    part.offsets, part.documents, np.zeros_like(part.starts), np.ones_like(part.starts)
+                )
+                begins = np.arange(len(ends))
+            values = from_numpy(copy_pieces(own, begins, column, threads))
             if column.lookup is not None:
                 values = column.lookup.take(values).combine_chunks()
             elif values.type != column.type.value_type:

@@ -35,6 +35,7 @@ def pack_dataset(
     *,
     truncation_mode: str = "keep_start",
     untrainable: str = "keep",
+    segment_multiple: int | None = None,
     write_seq_lengths: bool = False,
 ) -> Any:
     """Pack a data set into rows of at most `seq_length` tokens. It replaces ``trl.pack_dataset``.
@@ -51,6 +52,7 @@ def pack_dataset(
         truncation_mode: As in `plan_packing`.
         untrainable: What to do with a document that has no target left: ``"keep"`` counts it, ``"drop"``
             leaves it out, and ``"error"`` refuses it.
+        segment_multiple: As in `plan_packing`.
         write_seq_lengths: Write ``seq_lengths`` under ``"wrapped"`` too. The other strategies always do.
 
     Returns:
@@ -71,7 +73,7 @@ def pack_dataset(
         window = None
     threads = settings.get("num_proc")
     packer = Packer(
-        PackingOptions(seq_length, strategy, truncation_mode, window),
+        PackingOptions(seq_length, strategy, truncation_mode, window, segment_multiple),
         write_seq_lengths,
         untrainable,
         threads=check_integer("num_proc", threads, "PACK-11") if threads else None,
@@ -158,7 +160,9 @@ def _pack_table(dataset: Any, packer: Packer, file: str | None) -> Any:
         table, info=info, split=dataset.split, fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16]
     )
     style = dataset.format
-    shown = dataset._format_columns
+    shown = dataset._format_columns and [
+        name.replace("example_weight", "seq_weights") for name in dataset._format_columns
+    ]
     packed.set_format(
         style["type"],
         None if shown is None else [*shown, *(["seq_lengths"] if packer.write_seq_lengths else [])],

@@ -35,7 +35,7 @@ def decompose(
     pieces, ledger = account(checked, buckets, next_token)
     documents, starts, sizes = (np.empty(pieces, np.int64) for _ in range(3))
     kernels.list_pieces(checked, *exponents(buckets), int(next_token), documents, starts, sizes)
-    plan = Plan(np.arange(pieces + 1), documents, starts, sizes, ledger)
+    plan = Plan(np.arange(pieces + 1), documents, starts, sizes, ledger, pieces)
     plan.decomposed, plan.next_token = True, next_token
     return plan
 

@@ -1,10 +1,14 @@
 """The description of a batch that a collator hands to whatever holds the tokens."""
 
+from math import lcm
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels import layout as kernels
 from batchspec.spec import InputError
+from batchspec.spec.collation import CollatorOptions
 
 Batch = dict[str, Any]
 
@@ -57,9 +61,15 @@ class Recipe(NamedTuple):
     keep_end: bool = False
 
 
-def lay_out(cut: tuple[Ints, Ints], rows: int, flat: bool, multiple: int | None) -> Layout:
+def lay_out(cut: tuple[Ints, Ints], rows: int, flat: bool, options: CollatorOptions) -> Layout:
     """Place the runs that a cutting kernel gave."""
-    runs, width, cu_seq_lens, longest = kernels.place(cut[0], rows, flat, multiple or 1)
+    runs, multiple = cut[0], options.pad_to_multiple_of or 1
+    if options.segment_multiple is not None:
+        runs, multiple = (
+            kernels.pad_segments(runs, options.segment_multiple),
+            lcm(multiple, options.segment_multiple),
+        )
+    runs, width, cu_seq_lens, longest = kernels.place(runs, rows, flat, multiple)
     return Layout(runs, cut[1], (1 if flat else rows, width), cu_seq_lens, longest)
 
 
@@ -76,3 +86,28 @@ def boundaries(layout: Layout) -> Batch:
         "max_length_k": layout.longest,
         "use_cache": False,
     }
+
+
+def unpadded_boundaries(layout: Layout) -> Batch:
+    """COLL-16."""
+    runs, counts = layout.runs, np.zeros_like(layout.cu_seq_lens)
+    np.add.at(
+        counts,
+        runs[:, kernels.SEGMENT] + 1,
+        runs[:, kernels.LENGTH] * (runs[:, kernels.PART] != kernels.PADDING),
+    )
+    return {"cu_seq_lens_unpadded": np.cumsum(counts, dtype=np.int32)}
+
+
+def share_prompts(runs: Ints, verdicts: Ints) -> tuple[Ints, Ints]:
+    """COLL-18: turn the runs of pairs with aligned prompts into one segment for each pair."""
+    runs = runs[(runs[:, kernels.PART] > 0) | (runs[:, kernels.ROW] < verdicts.shape[1])]
+    runs = runs[np.lexsort((runs[:, kernels.PART], runs[:, kernels.EXAMPLE]))]
+    examples, prompts = runs[:, kernels.EXAMPLE], runs[:, kernels.PART] == 0
+    verdicts[kernels.SHARED, examples[prompts]] = runs[prompts, kernels.LENGTH]
+    verdicts[kernels.TOKENS_OUT] -= verdicts[kernels.SHARED]
+    runs[prompts, kernels.ROW] = -1
+    runs[:, kernels.POSITION] = verdicts[kernels.SHARED, examples]
+    firsts = np.diff(examples, prepend=-1) > 0
+    runs[:, kernels.FLAGS] = np.where(firsts, kernels.BEGINS, kernels.RESUMES) | kernels.COMPLETION * ~prompts
+    return runs, verdicts

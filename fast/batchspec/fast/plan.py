@@ -84,11 +84,14 @@ class Plan(Rows):
 
     Attributes:
         ledger: Where every token of the input goes.
+        lower_bound: A number of rows that no packing of these pieces can go below.
     """
 
-    def __init__(self, offsets: Ints, documents: Ints, starts: Ints, lengths: Ints, ledger: Ledger) -> None:
+    def __init__(
+        self, offsets: Ints, documents: Ints, starts: Ints, lengths: Ints, ledger: Ledger, lower_bound: int
+    ) -> None:
         super().__init__(offsets, documents, starts, lengths)
-        self.ledger = ledger
+        self.ledger, self.lower_bound = ledger, lower_bound
 
 
 def offsets_of(counts: Ints) -> Ints:
@@ -105,6 +108,25 @@ def take_rows(rows: Rows, indices: Ints) -> Rows:
     offsets = offsets_of(counts)
     pieces = np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
     return Rows(offsets, rows.documents[pieces], rows.starts[pieces], rows.lengths[pieces])._like(rows)
+
+
+def join_rows(parts: Sequence[Rows]) -> Rows:
+    """The rows of each part, one after another."""
+    offsets = offsets_of(np.concatenate([np.diff(part.offsets) for part in parts]))
+    arrays = zip(*((part.documents, part.starts, part.lengths) for part in parts))
+    return Rows(offsets, *map(np.concatenate, arrays))
+
+
+def take_or_fill(rows: Rows, indices: Ints, count: int) -> Rows:
+    """The rows at `indices`, and then empty ones up to `count`."""
+    taken = take_rows(rows, indices)
+    taken.offsets = np.pad(taken.offsets, (0, count - len(taken)), "edge")
+    return taken
+
+
+def are_pieces(batch: Any) -> bool:
+    """Whether a batch sampler gave rows of pieces, and not indices."""
+    return isinstance(batch, Rows) or (len(batch) > 0 and isinstance(batch[0], list))
 
 
 def as_rows(rows: Iterable[Sequence[Piece]]) -> Rows:

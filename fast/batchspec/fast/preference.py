@@ -4,11 +4,12 @@ from collections.abc import Collection
 
 import numpy as np
 
+from batchspec.fast.attention import additive, additive_mask, block_mask, hidden_from
 from batchspec.fast.collator import Collator, renderer_of
 from batchspec.fast.columns import check_pieces
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.layout import cut_sides
-from batchspec.fast.layout import Batch, Layout, Output, Recipe, lay_out
+from batchspec.fast.layout import Batch, Layout, Output, Recipe, boundaries, lay_out, share_prompts
 from batchspec.fast.plan import Rows
 from batchspec.fast.source import NOTHING, Source
 from batchspec.fast.store import TokenStore
@@ -34,6 +35,10 @@ class PreferenceCollator(Collator):
 
     Args:
         align_prompts: Under ``"keep_end"``, cut the prompt equally on both sides.
+        padding_free: Join the rows of the pairs into one. `completion_logps` takes the result apart.
+        share_prompt: Also store each prompt once, for both sides. It implies the two options above.
+        shared_mask: The ``attention_mask`` of such a batch: ``"additive"`` for eager attention and SDPA, or
+            ``"block"`` for FlexAttention.
         extra_columns: Further per-token columns. An example holds the column ``x`` as ``prompt_x``,
             ``chosen_x`` and ``rejected_x``.
     """
@@ -47,6 +52,9 @@ class PreferenceCollator(Collator):
         pad_to_multiple_of: int | None = None,
         untrainable: str = "keep",
         align_prompts: bool = False,
+        padding_free: bool = False,
+        share_prompt: bool = False,
+        shared_mask: str = "additive",
         extra_columns: ExtraColumns = (),
         return_tensors: str = "pt",
     ) -> None:
@@ -58,6 +66,9 @@ class PreferenceCollator(Collator):
                 pad_to_multiple_of=pad_to_multiple_of,
                 untrainable=untrainable,
                 align_prompts=align_prompts,
+                padding_free=padding_free,
+                share_prompt=share_prompt,
+                shared_mask=shared_mask,
                 extra_columns=read_extra_columns(extra_columns),
                 return_tensors=return_tensors,
             )
@@ -67,6 +78,7 @@ class PreferenceCollator(Collator):
     def _collate(self, source: Source, indices: Ints, flat: bool) -> tuple[Batch, Layout]:
         keys = source._keys(self._used)
         form = preference_form(keys)
+        self._options.check_form(form)
         if "image_spans" in keys:
             self._options.check_vision()
         batch, layout = self._render(source, keys, indices, form, flat)
@@ -102,7 +114,31 @@ class PreferenceCollator(Collator):
         )
         images = source._images(keys, prompts)
         cut = cut_sides(indices, prompts, firsts, seconds, *images, *self._window, options.align_prompts)
-        layout = lay_out(cut, len(indices) * len(form.sides), flat, options.pad_to_multiple_of)
-        derived = ("attention_mask", "completion_mask") if form.prompt else ("attention_mask",)
+        layout = lay_out(
+            share_prompts(*cut) if options.share_prompt else cut,
+            len(indices) * len(form.sides),
+            flat,
+            options,
+        )
+        derived: tuple[str, ...] = (
+            ("position_ids", "seq_idx", "side_ids") if options.padding_free else ("attention_mask",)
+        )
+        derived = (*derived, "completion_mask") if form.prompt else derived
         recipe = Recipe(tuple(outputs), derived, paired=len(form.sides) == 2, keep_end=self._window[1])
-        return renderer_of(source).render(layout, recipe), layout
+        batch = renderer_of(source).render(layout, recipe)
+        if options.padding_free:
+            batch |= {"num_pairs": len(indices)} | (
+                {"use_cache": False} if options.share_prompt else boundaries(layout)
+            )
+        return batch, layout
+
+    def _finish(self, batch: Batch) -> Batch:
+        if not self._options.share_prompt:
+            return batch
+        if self._options.return_tensors == "np":
+            return batch | {
+                "attention_mask": additive(hidden_from(batch, np.arange(batch["seq_idx"].shape[1])))
+            }
+        return batch | {
+            "attention_mask": (block_mask if self._options.shared_mask == "block" else additive_mask)(batch)
+        }

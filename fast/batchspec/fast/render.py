@@ -32,6 +32,8 @@ class HostRenderer:
                 fill.fill_positions(runs, out)
             elif name == "seq_idx":
                 fill.fill_segments(runs, out)
+            elif name == "side_ids":
+                fill.fill_sides(runs, out)
             else:
                 fill.fill_mask(runs, out, COMPLETION if name == "completion_mask" else 0)
         if recipe.labels is not None:
@@ -56,8 +58,14 @@ class HostRenderer:
             return batch
         import torch
 
-        tensor = torch.from_numpy
-        return {key: tensor(value) if type(value) is np.ndarray else value for key, value in batch.items()}
+        return {
+            key: torch.from_numpy(value)
+            if type(value) is np.ndarray
+            else self.deliver(value, "pt")
+            if type(value) is dict
+            else value
+            for key, value in batch.items()
+        }
 
     def _read(
         self,

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from batchspec.fast.arrow import from_numpy
 from batchspec.fast.kernels import Array, Ints
-from batchspec.fast.kernels.layout import NEEDED, TOKENS_IN, TRAINS, judge
+from batchspec.fast.kernels.layout import NEEDED, TOKENS_IN, TRAINS, VERDICT_SIZE, judge
 from batchspec.fast.store import TokenStore
 from batchspec.fast.tally import COUNTS, ledger_of
 from batchspec.spec import InputError, Ledger, faults
@@ -28,7 +28,7 @@ def check_screen(data: object, untrainable: str) -> None:
 
 def screen(data: Any, parts: Iterable[Ints], untrainable: str) -> tuple[Any, Ledger]:
     """The examples to keep, and the ledger. `parts` are the verdicts on adjacent parts of the data."""
-    verdicts = np.concatenate([np.empty((4, 0), np.int64), *(parts if len(data) else ())], 1)
+    verdicts = np.concatenate([np.empty((VERDICT_SIZE, 0), np.int64), *(parts if len(data) else ())], 1)
     lost, idle = verdicts[NEEDED] > 0, verdicts[TRAINS] == 0
     if untrainable == "error":
         for example in np.flatnonzero(lost | idle)[:1].tolist():

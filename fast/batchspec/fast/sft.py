@@ -6,14 +6,14 @@ from batchspec.fast.collator import Collator, renderer_of
 from batchspec.fast.columns import check_pieces
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.layout import cut_rows
-from batchspec.fast.layout import Batch, Layout, Output, Recipe, boundaries, lay_out
+from batchspec.fast.layout import Batch, Layout, Output, Recipe, boundaries, lay_out, unpadded_boundaries
 from batchspec.fast.plan import Rows
 from batchspec.fast.source import Documents, Source
-from batchspec.fast.store import TokenStore
+from batchspec.fast.weights import loss_weights, segment_weights
 from batchspec.spec import faults
-from batchspec.spec.collation import TARGET_MASKS, CollatorOptions, ExtraColumns, read_extra_columns
+from batchspec.spec.collation import TARGET_MASKS, WEIGHTS, CollatorOptions, ExtraColumns, read_extra_columns
 
-_USED = ("input_ids", "labels", *TARGET_MASKS, "attention_mask", "seq_lengths", "image_spans")
+_USED = ("input_ids", "labels", *TARGET_MASKS, *WEIGHTS, "attention_mask", "seq_lengths", "image_spans")
 
 
 class SFTCollator(Collator):
@@ -30,6 +30,9 @@ class SFTCollator(Collator):
         pad_to_multiple_of: Round the width up to this, which must divide `max_length`.
         untrainable: What to do with an example that has no target left: ``"keep"`` counts it and warns once,
             and ``"error"`` refuses it. To drop such examples, see `screen`.
+        segment_multiple: Pad each segment to a multiple of this, for context parallelism. Plan with it too.
+        weighting: Add ``loss_weights``, under which the loss is a mean over ``"example"``s or over
+            ``"token"``s. Examples that have an ``example_weight`` get them anyway, by token.
         extra_columns: Further per-token columns that move with the tokens: names, which are padded with 0, or
             a mapping from names to their padding. A float as padding makes a float32 output.
         return_tensors: ``"pt"`` for torch, or ``"np"`` for NumPy.
@@ -44,6 +47,8 @@ class SFTCollator(Collator):
         padding_free: bool = False,
         pad_to_multiple_of: int | None = None,
         untrainable: str = "keep",
+        segment_multiple: int | None = None,
+        weighting: str | None = None,
         extra_columns: ExtraColumns = (),
         return_tensors: str = "pt",
     ) -> None:
@@ -54,6 +59,8 @@ class SFTCollator(Collator):
             padding_free=padding_free,
             pad_to_multiple_of=pad_to_multiple_of,
             untrainable=untrainable,
+            segment_multiple=segment_multiple,
+            weighting=weighting,
             extra_columns=read_extra_columns(extra_columns),
             return_tensors=return_tensors,
         )
@@ -74,7 +81,7 @@ class SFTCollator(Collator):
             source, documents, rows, flat, Recipe(self._outputs, derived, labels, masks, packed)
         )
 
-    def _collate_rows(self, store: TokenStore, rows: Rows) -> tuple[Batch, Layout]:
+    def _collate_rows(self, store: Source, rows: Rows) -> tuple[Batch, Layout]:
         documents, labels, masks = self._read(store)
         flat = self._options.padding_free
         if rows.decomposed and (len(documents.segments[0]) or len(documents.images[0])):
@@ -101,6 +108,21 @@ class SFTCollator(Collator):
     ) -> tuple[Batch, Layout]:
         pieces = rows.offsets, rows.documents, rows.starts, rows.lengths
         cut = cut_rows(*pieces, documents.skips, *documents.segments, *documents.images, *self._window)
-        layout = lay_out(cut, len(rows), flat, self._options.pad_to_multiple_of)
+        options = self._options
+        layout = lay_out(cut, len(rows), flat, options)
         extra = boundaries(layout) if "seq_idx" in recipe.derived else {}
+        if extra and options.segment_multiple is not None:
+            extra |= unpadded_boundaries(layout)
+        if documents.weights is not None or options.weighting is not None:
+            extra["loss_weights"] = segment_weights(layout, documents.weights, documents.weights_by_segment)
+            recipe = recipe._replace(derived=tuple({*recipe.derived, "seq_idx"}))
         return renderer_of(source).render(layout, recipe) | extra, layout
+
+    def _finish(self, batch: Batch) -> Batch:
+        if "loss_weights" in batch:  # So far, those of the segments.
+            batch["loss_weights"] = loss_weights(
+                batch, batch["loss_weights"], self._options.weighting == "example"
+            )
+            if "cu_seq_lens_q" not in batch:
+                del batch["seq_idx"]
+        return batch

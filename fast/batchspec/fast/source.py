@@ -34,12 +34,15 @@ class Documents(NamedTuple):
         skips: The padding before those tokens; empty if there is no ``attention_mask``.
         segments: Offsets, and each segment's end; both empty if there is no ``seq_lengths``.
         images: Offsets, and each span's start and end; both empty if there is no ``image_spans``.
+        weights: The weight of each example, or of each segment if `weights_by_segment`; None if there are none.
     """
 
     lengths: Ints
     skips: Ints
     segments: tuple[Ints, Ints]
     images: tuple[Ints, Ints]
+    weights: Array | None
+    weights_by_segment: bool
 
 
 class Renderer(Protocol):
@@ -99,7 +102,12 @@ class Source(ABC):
             if "attention_mask" in keys:
                 lengths, skips = self._unpadded()
             segments = self._segments(lengths) if "seq_lengths" in keys else _NO_RAGGED
-            documents = Documents(lengths, skips, segments, self._images(keys, lengths))
+            weights = self._numbers("example_weight") if "example_weight" in keys else None
+            if "seq_weights" in keys:
+                weights = self._segment_weights(keys, segments[0])
+            documents = Documents(
+                lengths, skips, segments, self._images(keys, lengths), weights, "seq_weights" in keys
+            )
             self._known[Documents] = documents
         return documents
 
@@ -129,6 +137,22 @@ class Source(ABC):
         if example >= 0:
             raise faults.bad_segments(example, self._python("seq_lengths", example), lengths[example])
         return offsets, ends
+
+    def _segment_weights(self, keys: Collection[str], offsets: Ints) -> Array:
+        if "seq_lengths" not in keys or "example_weight" in keys:
+            raise faults.bad_weights(0)
+        addresses, counts, kinds = self._whole("seq_weights")
+        for example in np.flatnonzero(counts != np.diff(offsets))[:1].tolist():
+            raise faults.bad_weights(example)
+        runs, weights = np.zeros((len(counts), 5), np.int64), np.empty(offsets[-1], np.float32)
+        runs[:, kernels.TARGET], runs[:, kernels.LENGTH], runs[:, kernels.DOCUMENT] = (
+            offsets[:-1],
+            counts,
+            np.arange(len(counts)),
+        )
+        if (example := kernels.read_runs(runs, 0, addresses, kinds, 0, kernels.ANY, 0.0, weights)) >= 0:
+            raise faults.bad_weights(example)
+        return weights
 
     def _images(self, keys: Collection[str], lengths: Ints) -> tuple[Ints, Ints]:
         if "image_spans" not in keys:

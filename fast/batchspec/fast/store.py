@@ -12,7 +12,7 @@ from batchspec.fast.arrow import Column, convert_lists, from_numpy, read_column,
 from batchspec.fast.examples import Examples
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.read import KINDS, OTHER
-from batchspec.fast.plan import Rows
+from batchspec.fast.plan import are_pieces
 from batchspec.fast.source import Lists, Renderer, Source
 from batchspec.spec import InputError, faults
 from batchspec.spec.collation import preference_form
@@ -238,7 +238,7 @@ class Selection(Sequence[dict[str, Any]]):
 
     def __init__(self, store: TokenStore, batch: Any) -> None:
         self.store, self.batch = store, batch
-        self.pieces = isinstance(batch, Rows) or (len(batch) > 0 and isinstance(batch[0], list))
+        self.pieces = are_pieces(batch)
 
     def __len__(self) -> int:
         return len(self.batch)

@@ -24,12 +24,17 @@ COUNTS = (
     "documents_cut",
     "documents_dropped",
     "untrainable",
+    "shared",
 )
 
 
 def ledger_of(counts: Ints) -> Ledger:
     named = dict(zip(COUNTS, counts.tolist()))
-    return Ledger(dropped={"truncated": named["tokens_in"] - named["tokens_out"]}, **named)
+    shared = named.pop("shared")
+    return Ledger(
+        dropped={"truncated": named["tokens_in"] - named["tokens_out"] - shared, "shared_prompt": shared},
+        **named,
+    )
 
 
 def remove_folder(folder: Path, owner: int) -> None:

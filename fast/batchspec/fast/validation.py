@@ -111,7 +111,9 @@ def _check_segments(batch: Mapping[str, Any], columns: dict[str, Array]) -> int:
                     f"{np.array2string(bounds[:-1], threshold=16)}. Derive them all from the same lengths.",
                     "COLL-6",
                 )
-    return max(longest, int(positions.max()) + 1)
+    return max(
+        0 if "side_ids" in batch else longest, int(positions.max()) + 1
+    )  # A shared prompt has two sides.
 
 
 def _check_targets(columns: dict[str, Array]) -> None:

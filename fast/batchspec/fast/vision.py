@@ -2,21 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from batchspec.fast.collator import Collator
+from batchspec.fast.columns import check_pieces
 from batchspec.fast.examples import Examples
 from batchspec.fast.kernels import Array, Ints
+from batchspec.fast.kernels.layout import NEEDED
 from batchspec.fast.layout import Batch, Layout
+from batchspec.fast.plan import Rows, are_pieces, as_rows
 from batchspec.fast.preference import PreferenceCollator
 from batchspec.fast.processing import TOKEN_TYPES, Processing, check_generation_markers
 from batchspec.fast.screening import check_screen, screen
 from batchspec.fast.sft import SFTCollator
+from batchspec.fast.vision_families import family_of
 from batchspec.spec import InputError, Ledger, faults
 from batchspec.spec.collation import PAIRED
 from batchspec.spec.options import check_flag
+from batchspec.spec.results import Piece
 
 Raw = Sequence[tuple[int, Mapping[str, Any]]]
 
@@ -58,17 +64,49 @@ class VisionCollator(ABC):
 
         return screen(data, verdicts(), untrainable)
 
-    def _collate(self, examples: Raw) -> tuple[Examples, Batch, Layout]:
+    def _collate(self, examples: Raw, rows: Rows | None = None) -> tuple[Examples, Batch, Layout]:
         for index, example in examples:
             if not isinstance(example, Mapping):
                 raise faults.not_an_example(index, example)
         tokenized, images, types = self._tokenize(examples)
         source = Examples(tokenized)
-        batch, layout = self._tokens._collate(
-            source, np.arange(len(tokenized)), self._tokens._options.padding_free
-        )
+        if rows is None:
+            batch, layout = self._tokens._collate(source, np.arange(len(tokenized)), False)
+        else:
+            own = Rows(rows.offsets, np.arange(len(rows.documents)), rows.starts, rows.lengths)
+            batch, layout = self._tokens._collate_rows(source, own)  # type: ignore[arg-type]
         batch = {key: value for key, value in batch.items() if key in types or key not in TOKEN_TYPES}
         return source, batch | images, layout
+
+
+@dataclass(frozen=True)
+class MeasuredExamples:
+    """A data set of examples with images, and their sizes. It is a data set for a ``DataLoader``.
+
+    Attributes:
+        data: The examples.
+        lengths: Each one's tokens.
+        images: Each one's number of images.
+    """
+
+    data: Any
+    lengths: Ints
+    images: Ints
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.data[index]
+
+    def __getitems__(self, batch: Any) -> Any:
+        return _Picked(self, batch) if are_pieces(batch) else [self.data[index] for index in batch]
+
+
+@dataclass(frozen=True)
+class _Picked:
+    data: MeasuredExamples
+    rows: Any
 
 
 def _types(example: Mapping[str, Any], name: str, after: int = 0) -> Array:
@@ -87,6 +125,7 @@ class VisionSFTCollator(VisionCollator):
         processor: A transformers processor.
         truncation_mode: With a `max_length`, only ``"keep_start"``.
         completion_only_loss: Of a prompt and a completion, train on the completion alone.
+        config: The model's configuration, to pack for it: see `measure`.
         assistant_only_loss: Of ``messages``, train on the assistant's alone. The chat template must mark them.
     """
 
@@ -100,6 +139,7 @@ class VisionSFTCollator(VisionCollator):
         untrainable: str = "keep",
         completion_only_loss: bool = True,
         assistant_only_loss: bool = False,
+        config: Any = None,
         return_tensors: str = "pt",
     ) -> None:
         processing = Processing(processor)
@@ -117,6 +157,47 @@ class VisionSFTCollator(VisionCollator):
         self._assistant_only = check_flag("assistant_only_loss", assistant_only_loss, "COLL-2")
         if assistant_only_loss:
             check_generation_markers(processor.chat_template, "leave assistant_only_loss off")
+        self._config = config
+        if config is not None:
+            family_of(config)
+
+    def __call__(self, examples: Iterable[Mapping[str, Any]]) -> Batch:
+        """Make the batch of these examples."""
+        return (
+            self.gather_rows(examples.data, examples.rows)
+            if isinstance(examples, _Picked)
+            else super().__call__(examples)
+        )
+
+    def measure(self, data: Any) -> "MeasuredExamples":
+        """Run the processor over a data set once, for packing. It keeps no pixels.
+
+        Plan from the result's ``lengths`` and ``images``, and give it to `gather_rows` or to a ``DataLoader``.
+        """
+        check_screen(data, "keep")
+        family_of(self._config)
+        counts = np.zeros((2, len(data)), np.int64)
+        for index in range(len(data)):
+            [tokens] = self._tokenize([(index, data[index])])[0]
+            counts[:, index] = len(tokens["input_ids"]), tokens["image_count"]
+        return MeasuredExamples(data, *counts)
+
+    def gather_rows(self, data: "MeasuredExamples", rows: Iterable[Sequence[Piece]]) -> Batch:
+        """Make a packed batch of measured examples, in which each gets the logits that it has alone."""
+        adapt, rows = family_of(self._config), as_rows(rows)
+        if not isinstance(data, MeasuredExamples):
+            raise InputError("gather_rows takes the result of collator.measure(dataset).", "VIS-6")
+        if not len(rows):
+            raise faults.empty_batch()
+        check_pieces(rows, data.lengths)
+        # Rows that only fill an evaluation step borrow an example for its keys, and none of its images.
+        examples = [(index, data[index]) for index in rows.documents.tolist()] or [(0, data[0])]
+        source, batch, layout = self._collate(examples, rows)
+        if not len(rows.documents):
+            batch = {key: value for key, value in batch.items() if not key.startswith(("pixel_", "image_"))}
+        if not layout.verdicts[NEEDED].any():  # Otherwise the batch is refused next.
+            adapt(batch, rows, self._config)
+        return self._tokens._accept(source, rows.documents, batch, layout)
 
     def _tokenize(self, examples: Raw) -> tuple[list[dict[str, Any]], dict[str, Array], list[str]]:
         rendered = []
@@ -138,6 +219,7 @@ class VisionSFTCollator(VisionCollator):
             prompt = len(example["input_ids"]) if text.completions and self._completion_only else 0
             example |= {name: _types(example, name, len(completion)) for name in TOKEN_TYPES}
             example["input_ids"] = np.concatenate([example["input_ids"], completion])
+            example["image_count"] = len(text.images)
             example["completion_mask"] = np.arange(len(example["input_ids"])) >= prompt
         return tokenized, images, types
 

@@ -6,5 +6,6 @@ require("torch", "train")
 require("transformers", "train")
 
 from batchspec.train.isolation import Isolation, check_model  # noqa: E402
+from batchspec.train.trainers import use_collator, use_decomposition, use_packing  # noqa: E402
 
-__all__ = ["Isolation", "check_model"]
+__all__ = ["Isolation", "check_model", "use_collator", "use_decomposition", "use_packing"]

@@ -10,7 +10,7 @@ from batchspec.fast.device.arena import check_device
 from batchspec.spec import OptionError
 from batchspec.spec.options import check_choice
 
-_DTYPES = ("float32", "bfloat16", "float16")
+DTYPES = ("float32", "bfloat16", "float16")
 _TINY = {
     **dict.fromkeys(("hidden_size", "n_embd", "d_model", "word_embed_proj_dim"), 64),
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 128),
@@ -50,7 +50,7 @@ def load_model(
     """A model by name or folder. With `tiny`, only its configuration is read, and `name` may be a model type."""
     options = {
         "attn_implementation": attention,
-        "dtype": getattr(torch, check_choice("dtype", dtype, _DTYPES, None)),
+        "dtype": getattr(torch, check_choice("dtype", dtype, DTYPES, None)),
     }
     where = check_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     auto = transformers.AutoModelForCausalLM

@@ -14,8 +14,8 @@ from batchspec.spec.options import check_choice
 
 LEVELS = ("safe", "exact")
 _SCENARIOS = [*packing.SCENARIOS, *collation.SCENARIOS, *sampling.SCENARIOS]
-_OWN_GENERATOR = ("hash", "shuffle", "resume", "plan_packing", "dd_steps", "packed_steps")
-_ONLY_IF_GIVEN = ("ledger", "cycle_boundaries", "step_lengths")
+_OWN_GENERATOR = ("hash", "shuffle", "resume", "plan_packing")
+_ONLY_IF_GIVEN = ("ledger", "lower_bound", "cycle_boundaries", "step_lengths")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def function_for(vector: dict[str, Any]) -> str:
     if not isinstance(first, dict) or call not in ("pack", "collate_sft", "collate_preference"):
         return call
     if call == "pack":
-        return "pack_columns"
+        return "pack_weighted" if "example_weight" in first else "pack_columns"
     if "image_spans" in first:
         return call.replace("collate", "collate_vision")
     if call == "collate_preference" and "chosen_ids" not in first:
@@ -79,7 +79,9 @@ def _for_vector(vector: dict[str, Any], function: str, exact: bool) -> Invariant
     ]
     if function == "dd_steps":  # Its statistical invariants need inputs far larger than a vector's.
         return all_of(sampling.full_steps, sampling.no_repeats, sampling.step_counts)
-    if function in _OWN_GENERATOR:
+    if function == "packed_steps":
+        return sampling.packed_steps
+    if function in _OWN_GENERATOR and not own:
         return None
     return all_of(*dict.fromkeys(own)) if own else partial(matches, vector["expect"])
 

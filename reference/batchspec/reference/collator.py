@@ -24,14 +24,18 @@ class Verdict:
     tokens_out: int
     untrainable: bool
     needed: int | None  # The max_length that its images need, if it lost part of one.
+    shared: int = 0
 
     def kept(self) -> Ledger:
         return Ledger(
             tokens_in=self.tokens_in,
             tokens_out=self.tokens_out,
-            dropped={"truncated": self.tokens_in - self.tokens_out},
+            dropped={
+                "truncated": self.tokens_in - self.tokens_out - self.shared,
+                "shared_prompt": self.shared,
+            },
             documents_in=1,
-            documents_cut=int(0 < self.tokens_out < self.tokens_in),
+            documents_cut=int(0 < self.tokens_out < self.tokens_in - self.shared),
             documents_dropped=int(self.tokens_out == 0),
             untrainable=int(self.untrainable),
         )
@@ -70,7 +74,8 @@ class Collator(ABC):
         return self.accept(*self.collate(not_empty([(index, store.example(index)) for index in indices])))
 
     def accept(self, batch: Batch, grid: Grid, verdicts: list[Verdict]) -> Batch:
-        """VIS-3, TRUNC-8."""
+        """COLL-16, VIS-3, TRUNC-8."""
+        self.options.check_width(len(grid[0]))
         for verdict in verdicts:
             if verdict.needed is not None:
                 raise faults.image_cut(verdict.example, verdict.needed)

@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from batchspec.reference.examples import read_number
 from batchspec.spec import faults
 from batchspec.spec.results import Piece
 
-Columns = Mapping[str, Sequence[Sequence[Any]]]
+Columns = Mapping[str, Sequence[Any]]
 
 
 def gather(plan: Iterable[list[Piece]], columns: Columns) -> dict[str, list[list[Any]]]:
-    """PACK-10, PACK-4: the rows of every column, and their ``seq_lengths``."""
+    """PACK-10, PACK-4, COLL-19: the rows of every column, and their ``seq_lengths``."""
+    weights = columns.get("example_weight")
+    columns = {name: documents for name, documents in columns.items() if name != "example_weight"}
     lengths = column_lengths(columns)
     rows = list(plan)
     for row in rows:
@@ -20,12 +23,21 @@ def gather(plan: Iterable[list[Piece]], columns: Columns) -> dict[str, list[list
         name: [[value for piece in row for value in read_piece(name, documents, piece)] for row in rows]
         for name, documents in columns.items()
     }
+    if weights is not None:
+        if len(weights) != len(lengths):
+            raise faults.unequal_documents(
+                (next(iter(columns)), len(lengths)), ("example_weight", len(weights))
+            )
+        numbers = [
+            read_number(index, {"example_weight": own}, "example_weight") for index, own in enumerate(weights)
+        ]
+        packed["seq_weights"] = [[numbers[document] for document, _, _ in row] for row in rows]
     return {**packed, "seq_lengths": [[length for _, _, length in row] for row in rows]}
 
 
 def column_lengths(columns: Columns) -> list[int]:
     """PACK-12, PACK-13: the documents' lengths, on which all columns agree."""
-    if "seq_lengths" in columns:
+    if "seq_lengths" in columns or "seq_weights" in columns:
         raise faults.already_packed()
     if not columns:
         raise faults.missing_column("input_ids", columns)

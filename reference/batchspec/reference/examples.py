@@ -25,6 +25,9 @@ class Token:
     segment: int = 0
     image: bool = False
     completion: bool = False
+    side: int = -1  # The row of COLL-10 that a completion belongs to.
+    place: int | None = None  # Its position, if not its place in the segment.
+    weight: float = 1.0
     following: "Token | None" = None  # Only where next-token targets are asked for.
 
     def read(self, column: str, padding: int | float | None = None) -> Any:
@@ -103,6 +106,24 @@ def image_positions(index: int, image_spans: Any, tokens: int) -> set[int]:
         positions.update(range(*span))
         earliest = span[1]
     return positions
+
+
+def segment_weights(index: int, example: Example) -> list[float] | None:
+    """COLL-19: the weight of each segment, if the example has any."""
+    lengths, weights = example.get("seq_lengths"), as_python(example.get("seq_weights"))
+    if weights is None:
+        if example.get("example_weight") is None:
+            return None
+        return [read_number(index, example, "example_weight")] * (1 if lengths is None else len(lengths))
+    sound = isinstance(weights, Sequence) and all(is_sound("seq_weights", weight, 0.0) for weight in weights)
+    if (
+        not sound
+        or lengths is None
+        or len(weights) != len(lengths)
+        or example.get("example_weight") is not None
+    ):
+        raise faults.bad_weights(index)
+    return [float32(weight) for weight in weights]
 
 
 def read_number(index: int, example: Example, key: str) -> float | bool:

@@ -1,12 +1,13 @@
 """Laying cut examples out as a batch: padding, segments and positions."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, TypeVar
 
 from batchspec.reference.examples import Token
-from batchspec.spec.collation import CollatorOptions
+from batchspec.spec.collation import LOWEST_FLOAT32, CollatorOptions
 
 Batch = dict[str, Any]
 Segment = list[Token]
@@ -34,26 +35,26 @@ def cut(tokens: list[Item], options: CollatorOptions) -> list[Item]:
     return tokens[-options.max_length :]
 
 
-def round_up(number: int, multiple: int | None) -> int:
-    return number if multiple is None else -(-number // multiple) * multiple
-
-
 def lay_out(rows: list[list[Segment]], options: CollatorOptions) -> Grid:
-    """COLL-1, COLL-3, COLL-4, COLL-8. The options are checked so that TRUNC-2 follows."""
+    """COLL-1, COLL-3, COLL-4, COLL-8, COLL-16. The options are checked so that TRUNC-2 follows."""
     if options.padding_free:
         rows = [[segment for row in rows for segment in row]]
-    longest = max(sum(map(len, row)) for row in rows)
-    width = round_up(max(longest, 1), options.pad_to_multiple_of)
+    multiple = options.segment_multiple or 1
+    padded = [[[*segment, *[None] * (-len(segment) % multiple)] for segment in row] for row in rows]
+    longest = max(1, *(sum(map(len, row)) for row in padded))
+    width = longest + -longest % math.lcm(multiple, options.pad_to_multiple_of or 1)
 
     grid: Grid = []
     number = 0
-    for row in rows:
-        padding = [None] * (width - sum(map(len, row)))
-        segments: list[Sequence[Token | None]] = [*row, padding]
+    for row in padded:
         grid.append([])
-        for segment in segments:
-            grid[-1] += [Cell(token, number, position) for position, token in enumerate(segment)]
-            number += len(segment) > 0
+        padding: list[Token | None] = [None] * (width - sum(map(len, row)))
+        for segment in filter(None, [*row, padding]):
+            for at, token in enumerate(segment):
+                grid[-1].append(
+                    Cell(token, number, at if token is None or token.place is None else token.place)
+                )
+            number += 1
     return grid
 
 
@@ -92,4 +93,27 @@ def boundaries(grid: Grid) -> Batch:
         "max_length_q": max(lengths),
         "max_length_k": max(lengths),
         "use_cache": False,
+    }
+
+
+def unpadded_boundaries(grid: Grid) -> Batch:
+    """COLL-16."""
+    real = [cell.segment for row in grid for cell in row if cell.token]
+    return {"cu_seq_lens_unpadded": [0, *accumulate(map(real.count, range(grid[-1][-1].segment + 1)))]}
+
+
+def shared_mask(cells: list[Cell]) -> Batch:
+    """COLL-18."""
+    sides = [cell.token.side if cell.token else -1 for cell in cells]
+
+    def sees(query: int, key: int) -> bool:
+        return (
+            key <= query and cells[key].segment == cells[query].segment and sides[key] in (-1, sides[query])
+        )
+
+    places = range(len(cells))
+    return {
+        "attention_mask": [
+            [[[0.0 if sees(query, key) else LOWEST_FLOAT32 for key in places] for query in places]]
+        ]
     }

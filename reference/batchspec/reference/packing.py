@@ -1,8 +1,9 @@
 """Planning packed rows: the PACK rules."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from batchspec.reference.plan import Plan, account, read_lengths
+from batchspec.reference.tight import fill_rows
 from batchspec.spec.options import PackingOptions
 from batchspec.spec.results import Piece
 
@@ -14,19 +15,42 @@ def plan_packing(
     strategy: str = "bfd",
     truncation_mode: str = "keep_start",
     window: int | None = None,
+    segment_multiple: int | None = None,
+    images: Iterable[int] | None = None,
+    max_images: int | None = None,
 ) -> Plan:
     """Plan rows of at most `max_length` tokens (PACK-1), from the documents' lengths."""
-    options = PackingOptions(max_length, strategy, truncation_mode, window)
+    options = PackingOptions(max_length, strategy, truncation_mode, window, segment_multiple, max_images)
     lengths = read_lengths(lengths)
+    counts = None if images is None else read_lengths(images)
+    options.check_images(counts, len(lengths))
 
-    rows = []
-    for documents in windows(lengths, options.window):
-        rows += pack_window(documents, options)
+    multiple = options.segment_multiple or 1
+    padded = []
+    for documents in windows(
+        [-(-length // multiple) * multiple for length in lengths], options.window
+    ):  # PACK-16
+        padded += pack_window(documents, options, counts)
+    rows = [[unpadded(piece, lengths, options) for piece in row] for row in padded]
 
     tokens_out = sum(length for row in rows for _, _, length in row)
     dropped = {"truncated": sum(lengths) - tokens_out}
     padding = len(rows) * options.max_length - tokens_out
-    return Plan(rows, account(lengths, rows, dropped, padding))
+    return Plan(rows, account(lengths, rows, dropped, padding), lower_bound(padded, options.max_length))
+
+
+def unpadded(piece: Piece, lengths: list[int], options: PackingOptions) -> Piece:
+    """PACK-16: the real tokens of a piece that was planned with its padding."""
+    document, start, length = piece
+    if options.truncates:
+        return truncate((document, 0, lengths[document]), options.max_length, options.truncation_mode)
+    return document, start, min(length, lengths[document] - start)
+
+
+def lower_bound(rows: list[list[Piece]], max_length: int) -> int:
+    """PACK-15."""
+    lengths = [length for row in rows for _, _, length in row]
+    return max(-(-sum(lengths) // max_length), sum(2 * length > max_length for length in lengths))
 
 
 def windows(lengths: list[int], window: int | None) -> list[list[Piece]]:
@@ -38,14 +62,26 @@ def windows(lengths: list[int], window: int | None) -> list[list[Piece]]:
     return list(groups.values())
 
 
-def pack_window(documents: list[Piece], options: PackingOptions) -> list[list[Piece]]:
+def pack_window(
+    documents: list[Piece], options: PackingOptions, images: list[int] | None
+) -> list[list[Piece]]:
     if options.strategy == "wrapped":
         return wrap(documents, options.max_length)
     if options.strategy == "bfd_split":
         pieces = [piece for document in documents for piece in split(document, options.max_length)]
     else:
         pieces = [truncate(document, options.max_length, options.truncation_mode) for document in documents]
-    return best_fit_decreasing(pieces, options.max_length)
+    if images is not None and (cap := options.max_images) is not None:  # PACK-17
+        return best_fit_decreasing(
+            pieces, options.max_length, lambda row: sum(images[own[0]] for own in row) <= cap
+        )
+    rows = best_fit_decreasing(pieces, options.max_length)
+    if options.strategy == "tight" and 10_000 * len(rows) > 10_001 * lower_bound(
+        rows, options.max_length
+    ):  # PACK-14
+        filled, rest = fill_rows(pieces, options.max_length)
+        return min(rows, filled + best_fit_decreasing(rest, options.max_length), key=len)
+    return rows
 
 
 def truncate(piece: Piece, max_length: int, truncation_mode: str) -> Piece:
@@ -61,14 +97,16 @@ def split(piece: Piece, max_length: int) -> list[Piece]:
     return [(document, start, min(max_length, length - start)) for start in range(0, length, max_length)]
 
 
-def best_fit_decreasing(pieces: list[Piece], max_length: int) -> list[list[Piece]]:
-    """PACK-6."""
+def best_fit_decreasing(
+    pieces: list[Piece], max_length: int, allowed: Callable[[list[Piece]], bool] = lambda row: True
+) -> list[list[Piece]]:
+    """PACK-6. A row holds a piece if it has the space, and would then be `allowed`."""
     rows: list[list[Piece]] = []
     space: list[int] = []
     changed_at: list[int] = []
     for time, piece in enumerate(sorted(pieces, key=lambda piece: -piece[2])):
         length = piece[2]
-        fitting = [row for row in range(len(rows)) if space[row] >= length]
+        fitting = [row for row in range(len(rows)) if space[row] >= length and allowed([*rows[row], piece])]
         if fitting:
             best = min(fitting, key=lambda row: (space[row], changed_at[row]))
             rows[best].append(piece)

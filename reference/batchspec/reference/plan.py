@@ -28,9 +28,10 @@ class Rows(list[list[Piece]]):
 class Plan(Rows):
     """Rows, and the ledger that accounts for them."""
 
-    def __init__(self, rows: Iterable[list[Piece]], ledger: Ledger) -> None:
+    def __init__(self, rows: Iterable[list[Piece]], ledger: Ledger, lower_bound: int) -> None:
         super().__init__(rows)
         self.ledger = ledger
+        self.lower_bound = lower_bound
 
 
 def read_lengths(lengths: Iterable[int]) -> list[int]:

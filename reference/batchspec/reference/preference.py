@@ -42,6 +42,9 @@ class PreferenceCollator(Collator):
         pad_to_multiple_of: int | None = None,
         untrainable: str = "keep",
         align_prompts: bool = False,
+        padding_free: bool = False,
+        share_prompt: bool = False,
+        shared_mask: str = "additive",
         extra_columns: ExtraColumns = (),
         return_tensors: str = "pt",
     ) -> None:
@@ -53,6 +56,9 @@ class PreferenceCollator(Collator):
                 pad_to_multiple_of=pad_to_multiple_of,
                 untrainable=untrainable,
                 align_prompts=align_prompts,
+                padding_free=padding_free,
+                share_prompt=share_prompt,
+                shared_mask=shared_mask,
                 extra_columns=read_extra_columns(extra_columns),
                 return_tensors=return_tensors,
             )
@@ -70,6 +76,7 @@ class PreferenceCollator(Collator):
     def collate(self, examples: Numbered) -> tuple[Batch, Grid, list[Verdict]]:
         keys = common_keys(dict(examples), preference_keys(self.options))
         form = preference_form(keys)
+        self.options.check_form(form)
         if "image_spans" in keys:
             self.options.check_vision()
         batch, grid, verdicts = self.make_batch(examples, form)
@@ -81,20 +88,38 @@ class PreferenceCollator(Collator):
         return batch, grid, verdicts
 
     def make_batch(self, examples: Numbered, form: PreferenceForm) -> tuple[Batch, Grid, list[Verdict]]:
+        options, pairs = self.options, len(examples)
         cut_examples, verdicts = [], []
-        for index, example in examples:
+        for number, (index, example) in enumerate(examples):
             whole = self.read_sides(index, example, form)
-            kept = cut_sides(whole, self.options)
+            kept = [
+                [replace(token, side=side * pairs + number if token.completion else -1) for token in tokens]
+                for side, tokens in enumerate(cut_sides(whole, options))
+            ]
             cut_examples.append(kept)
-            tokens_in, tokens_out = sum(map(len, whole)), sum(map(len, kept))
+            shared = sum(not token.completion for token in kept[0]) if options.share_prompt else 0
+            counts = sum(map(len, whole)), sum(map(len, kept)) - shared
             needed = needed_for_images(whole[0], kept[0])
-            verdicts.append(Verdict(index, tokens_in, tokens_out, is_untrainable(kept, form), needed))
+            verdicts.append(Verdict(index, *counts, is_untrainable(kept, form), needed, shared))
 
         rows = [[sides[side]] for side in range(len(form.sides)) for sides in cut_examples]  # COLL-10
-        grid = layout.lay_out(rows, self.options)
-        batch = layout.token_columns(grid, self.options) | layout.attention_mask(grid)
+        if options.share_prompt:
+            rows = [[with_one_prompt(*sides)] for sides in cut_examples]
+        grid = layout.lay_out(rows, options)
+        batch = layout.token_columns(grid, options)
         if form.prompt:
             batch["completion_mask"] = layout.column(grid, lambda token: int(token.completion), 0)
+        if not options.padding_free:
+            return batch | layout.attention_mask(grid), grid, verdicts
+        batch |= {
+            "side_ids": layout.column(grid, lambda token: token.side, -1),
+            "num_pairs": pairs,
+        }  # COLL-17
+        batch |= layout.boundaries(grid)
+        if options.share_prompt:
+            batch = {key: batch[key] for key in batch if not key.endswith(("_q", "_k"))} | layout.shared_mask(
+                grid[0]
+            )
         return batch, grid, verdicts
 
     def read_sides(self, index: int, example: Example, form: PreferenceForm) -> list[list[Token]]:
@@ -118,6 +143,11 @@ def cut_sides(sides: list[list[Token]], options: CollatorOptions) -> list[list[T
         prompts = [[token for token in side if not token.completion] for side in sides]
         sides = [min(prompts, key=len) + [token for token in side if token.completion] for side in sides]
     return sides
+
+
+def with_one_prompt(chosen: list[Token], rejected: list[Token]) -> list[Token]:
+    """COLL-18: each token keeps the position that it has in its own row."""
+    return chosen + [replace(token, place=at) for at, token in enumerate(rejected) if token.completion]
 
 
 def is_untrainable(sides: list[list[Token]], form: PreferenceForm) -> bool:

@@ -1,5 +1,6 @@
 """The collator for supervised fine-tuning and pre-training."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby, pairwise
@@ -11,15 +12,24 @@ from batchspec.reference.examples import (
     Example,
     Token,
     common_keys,
+    float32,
     image_positions,
     read_tokens,
     segment_numbers,
+    segment_weights,
     without_padding,
 )
-from batchspec.reference.layout import Batch, Grid, Segment
+from batchspec.reference.layout import Batch, Cell, Grid, Segment
 from batchspec.reference.store import TokenStore
 from batchspec.spec import faults
-from batchspec.spec.collation import IGNORE, TARGET_MASKS, CollatorOptions, ExtraColumns, read_extra_columns
+from batchspec.spec.collation import (
+    IGNORE,
+    TARGET_MASKS,
+    WEIGHTS,
+    CollatorOptions,
+    ExtraColumns,
+    read_extra_columns,
+)
 from batchspec.spec.results import Piece
 
 OPTIONAL = ("labels", *TARGET_MASKS, "attention_mask")
@@ -38,6 +48,8 @@ class SFTCollator(Collator):
         padding_free: bool = False,
         pad_to_multiple_of: int | None = None,
         untrainable: str = "keep",
+        segment_multiple: int | None = None,
+        weighting: str | None = None,
         extra_columns: ExtraColumns = (),
         return_tensors: str = "pt",
     ) -> None:
@@ -49,6 +61,8 @@ class SFTCollator(Collator):
                 padding_free=padding_free,
                 pad_to_multiple_of=pad_to_multiple_of,
                 untrainable=untrainable,
+                segment_multiple=segment_multiple,
+                weighting=weighting,
                 extra_columns=read_extra_columns(extra_columns),
                 return_tensors=return_tensors,
             )
@@ -57,7 +71,10 @@ class SFTCollator(Collator):
     def collate(self, examples: Numbered) -> tuple[Batch, Grid, list[Verdict]]:
         tokens = self.read(examples)
         packed = self.options.padding_free or examples[0][1].get("seq_lengths") is not None
-        return self.make_batch([[(index, tokens[index], tokens[index])] for index, _ in examples], packed)
+        batch, grid, verdicts = self.make_batch(
+            [[(index, tokens[index], tokens[index])] for index, _ in examples], packed
+        )
+        return batch | self.weigh(batch, grid, examples[0][1]), grid, verdicts
 
     def gather_rows(self, store: TokenStore, rows: Iterable[list[Piece]]) -> Batch:
         """COLL-15, DD-11."""
@@ -85,11 +102,36 @@ class SFTCollator(Collator):
             batch = {key: batch[key] for key in batch if key != "attention_mask"} | layout.positions(grid)
         if next_token:
             batch["shift_labels"] = layout.column(grid, next_label, IGNORE)
-        return self.accept(batch, grid, verdicts)
+        return self.accept(batch | self.weigh(batch, grid, store[0] if store else {}), grid, verdicts)
+
+    def weigh(self, batch: Batch, grid: Grid, example: Example) -> Batch:
+        """COLL-19."""
+        if self.options.weighting is None and all(example.get(key) is None for key in WEIGHTS):
+            return {}
+        shifted = "shift_labels" in batch
+        rows = [
+            list(zip(cells, labels))
+            for cells, labels in zip(grid, batch["shift_labels" if shifted else "labels"])
+        ]
+        targets = [
+            cell for row in rows for cell, value in row if value != IGNORE and (shifted or cell.position > 0)
+        ]
+        counts = Counter(cell.segment for cell in targets)
+
+        def weight(cell: Cell) -> float:
+            if cell.token is None or cell not in targets:
+                return 0.0
+            return float32(
+                cell.token.weight / (counts[cell.segment] if self.options.weighting == "example" else 1)
+            )
+
+        return {"loss_weights": [list(map(weight, cells)) for cells in grid]}
 
     def read(self, examples: Numbered) -> dict[int, list[Token]]:
         extra = list(self.options.extra_columns)
-        keys = common_keys(dict(examples), ["input_ids", *OPTIONAL, *extra, "seq_lengths", "image_spans"])
+        keys = common_keys(
+            dict(examples), ["input_ids", *OPTIONAL, *extra, *WEIGHTS, "seq_lengths", "image_spans"]
+        )
         if "image_spans" in keys:
             self.options.check_vision()
         columns = ["input_ids", *(key for key in OPTIONAL if key in keys), *extra]
@@ -114,6 +156,8 @@ class SFTCollator(Collator):
                 for at, cell in enumerate(cells):
                     if cell.position == 0:  # COLL-5
                         labels[at] = IGNORE
+            if self.options.segment_multiple is not None:
+                batch |= layout.unpadded_boundaries(grid)
         return batch | (layout.boundaries(grid) if packed else layout.attention_mask(grid)), grid, verdicts
 
 
@@ -124,6 +168,8 @@ def read_example(index: int, example: Example, columns: list[str]) -> list[Token
     if example.get("seq_lengths") is not None:
         numbers = segment_numbers(index, example["seq_lengths"], len(tokens))
         tokens = [replace(token, segment=number) for token, number in zip(tokens, numbers)]
+    if (weights := segment_weights(index, example)) is not None:
+        tokens = [replace(token, weight=weights[token.segment]) for token in tokens]
     if example.get("image_spans") is not None:
         images = image_positions(index, example["image_spans"], len(tokens))
         tokens = [replace(token, image=position in images) for position, token in enumerate(tokens)]

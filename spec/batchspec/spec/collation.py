@@ -13,18 +13,22 @@ from batchspec.spec.options import (
     check_choice,
     check_flag,
     check_integer,
+    check_multiple,
 )
 
 IGNORE = -100
 """The label of a token that is no target."""
 
 TARGET_MASKS = ("completion_mask", "assistant_masks")
+WEIGHTS = ("example_weight", "seq_weights")
+LOWEST_FLOAT32 = -3.4028234663852886e38
 POLICIES = ("keep", "drop", "error")
 ExtraColumns = Mapping[str, int | float] | Iterable[str]
 
 _TAKEN = {
     *("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "seq_idx", "use_cache"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_lengths", "image_spans"),
+    *("cu_seq_lens_unpadded", "side_ids", "num_pairs", "loss_weights", "example_weight", "seq_weights"),
 }
 
 
@@ -39,6 +43,10 @@ class CollatorOptions:
     pad_to_multiple_of: int | None = None
     untrainable: str = "keep"
     align_prompts: bool = False
+    share_prompt: bool = False
+    shared_mask: str = "additive"
+    segment_multiple: int | None = None
+    weighting: str | None = None
     extra_columns: dict[str, int | float] = field(default_factory=dict)
     return_tensors: str = "pt"
 
@@ -59,6 +67,17 @@ class CollatorOptions:
             self.pad_to_multiple_of = check_multiple(
                 "pad_to_multiple_of", self.pad_to_multiple_of, self.max_length, "COLL-3"
             )
+        if check_flag("share_prompt", self.share_prompt, "COLL-18"):
+            self.padding_free = self.align_prompts = True
+        check_choice("shared_mask", self.shared_mask, ("additive", "block"), "COLL-18")
+        if self.shared_mask == "block" and self.return_tensors != "pt":
+            raise OptionError("a BlockMask is made of tensors. Use return_tensors='pt'.", "COLL-18")
+        if self.segment_multiple is not None:
+            self.segment_multiple = check_multiple(
+                "segment_multiple", self.segment_multiple, self.max_length, "COLL-16"
+            )
+        if self.weighting is not None:
+            check_choice("weighting", self.weighting, ("token", "example"), "COLL-19")
         if self.untrainable == "drop":
             raise OptionError(
                 "a collator cannot drop examples: a batch could become empty and leave ranks uneven. "
@@ -68,6 +87,24 @@ class CollatorOptions:
         check_choice("untrainable", self.untrainable, ("keep", "error"), "TRUNC-8")
         check_choice("return_tensors", self.return_tensors, ("pt", "np"), "COLL-12")
 
+    def check_width(self, width: int) -> None:
+        """COLL-16."""
+        if self.max_length is not None and width > self.max_length and not self.padding_free:
+            raise InputError(
+                f"with its segments padded, a row is {width} wide, past max_length={self.max_length}. "
+                f"Pack with segment_multiple={self.segment_multiple} too.",
+                "COLL-16",
+            )
+
+    def check_form(self, form: "PreferenceForm") -> None:
+        """COLL-17, COLL-18."""
+        if self.share_prompt and form is not PAIRED:
+            raise InputError(
+                "share_prompt needs pairs with a prompt. Turn it off for these examples.", "COLL-18"
+            )
+        if self.padding_free and len(form.sides) != 2:
+            raise InputError("padding_free needs pairs. Turn it off for unpaired examples.", "COLL-17")
+
     def check_vision(self) -> None:
         """VIS-1."""
         if self.max_length is not None and self.truncation_mode == "keep_end":
@@ -76,20 +113,6 @@ class CollatorOptions:
                 "Use 'keep_start', or max_length=None.",
                 "VIS-1",
             )
-
-
-def check_multiple(name: str, value: object, max_length: int | None, rule: str) -> int:
-    """Return the option if it divides `max_length`; otherwise give the nearest lengths that it divides."""
-    multiple = check_integer(name, value, rule, high=MAX_LENGTH_LIMIT)
-    if max_length is not None and max_length % multiple:
-        below = max_length - max_length % multiple
-        nearest = " or ".join(str(length) for length in (below, below + multiple) if length)
-        raise OptionError(
-            f"max_length={max_length} is not a multiple of {name}={multiple}, so padding would pass it. "
-            f"Use max_length={nearest}.",
-            rule,
-        )
-    return multiple
 
 
 def read_extra_columns(columns: ExtraColumns) -> dict[str, int | float]:

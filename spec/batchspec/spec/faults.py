@@ -174,3 +174,18 @@ def not_plain() -> InputError:
         "Decompose the data from before it was packed.",
         "DD-11",
     )
+
+
+def bad_weights(example: int) -> InputError:
+    return InputError(
+        f"example {example} needs one number in seq_weights for each of its seq_lengths, and then no "
+        "example_weight. Pack it again.",
+        "COLL-19",
+    )
+
+
+def weights_without_boundaries() -> InputError:
+    return InputError(
+        "example_weight needs seq_lengths to say which tokens it belongs to. Set write_seq_lengths.",
+        "COLL-19",
+    )

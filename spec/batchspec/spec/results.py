@@ -93,3 +93,7 @@ class Plan(Rows, Protocol):
     @property
     def ledger(self) -> Ledger:
         """Where every token of the input goes."""
+
+    @property
+    def lower_bound(self) -> int:
+        """A number of rows that no packing of these pieces can go below."""

@@ -114,7 +114,7 @@ class _Lines(Block):
                 self.text.decode()
             except UnicodeDecodeError:
                 return None
-        if len(expected) < 60 and all(pa.types.is_integer(field.type.value_type) for field in expected):
+        if len(expected) < 60 and all(str(field.type).startswith("list<item: int") for field in expected):
             return _parse_integers(self.text, expected)
         lines = [line for line in map(bytes.strip, self.text.split(b"\n")) if line]
         # Arrow also takes objects that share a line or span several, and a bare null.

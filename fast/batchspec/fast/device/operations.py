@@ -42,6 +42,8 @@ def expand(arena: Arena, host_runs: Ints, shape: tuple[int, int], recipe: Recipe
     for name in recipe.derived:
         if name == "position_ids":
             batch[name] = positions
+        elif name == "side_ids":
+            batch[name] = runs[run.ROW][owner].masked_fill_(flags & run.COMPLETION == 0, -1)
         elif name == "seq_idx":
             batch[name] = runs[run.SEGMENT].int()[owner]
         else:

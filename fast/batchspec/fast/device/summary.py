@@ -1,14 +1,14 @@
 """What the host learns from tokens as they pass, so that it never has to ask the device."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from batchspec.fast.arrow import Column
 from batchspec.fast.columns import copy_pieces
 from batchspec.fast.kernels import Array, Ints
-from batchspec.fast.kernels.layout import DOCUMENT, LENGTH, PADDING, PART, ROW
+from batchspec.fast.kernels.layout import DOCUMENT, EXAMPLE, LENGTH, PADDING, PART, ROW, SHARED
 from batchspec.fast.kernels.summary import count_targets
 from batchspec.fast.layout import Layout
 from batchspec.fast.plan import Rows, offsets_of
@@ -83,8 +83,9 @@ def pairs_of_equal_length(layout: Layout) -> tuple[Ints, Ints, Ints]:
     """The pairs whose rows are equally long, their documents, and that length."""
     pairs = layout.verdicts.shape[1]
     runs = layout.runs[layout.runs[:, PART] != PADDING]
-    lengths, documents = np.zeros(2 * pairs, np.int64), np.zeros(2 * pairs, np.int64)
-    np.add.at(lengths, runs[:, ROW], runs[:, LENGTH])
-    documents[runs[:, ROW]] = runs[:, DOCUMENT]
-    equal: Any = np.flatnonzero(lengths[:pairs] == lengths[pairs:])
+    documents, lengths = np.zeros(pairs, np.int64), np.tile(layout.verdicts[SHARED], 2)
+    documents[runs[:, EXAMPLE]] = runs[:, DOCUMENT]
+    sided = runs[runs[:, ROW] >= 0]
+    np.add.at(lengths, sided[:, ROW], sided[:, LENGTH])
+    equal = np.flatnonzero(lengths[:pairs] == lengths[pairs:])
     return equal, documents[equal], lengths[equal]

@@ -28,7 +28,7 @@ _DOCUMENT, _START, _POSITION = map(tl.constexpr, (layout.DOCUMENT, layout.START,
 _SEGMENT, _FLAGS, _IMAGE, _COMPLETION = map(
     tl.constexpr, (layout.SEGMENT, layout.FLAGS, layout.IMAGE, layout.COMPLETION)
 )
-_IGNORE, _FLOAT = tl.constexpr(IGNORE), tl.constexpr(FLOAT)
+_IGNORE, _FLOAT, _ROW = map(tl.constexpr, (IGNORE, FLOAT, layout.ROW))
 _CHANNEL = tl.constexpr(7)  # The column of each of three parts, their kinds, and the padding.
 
 
@@ -98,6 +98,7 @@ def expand_runs(
     ATTENTION: tl.constexpr,
     COMPLETION: tl.constexpr,
     POSITIONS: tl.constexpr,
+    SIDES: tl.constexpr,
     SEGMENTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -116,6 +117,7 @@ def expand_runs(
 
     position = tl.full([BLOCK], 0, tl.int64)
     segment = tl.full([BLOCK], 0, tl.int32)
+    row = tl.full([BLOCK], 0, tl.int64)
     flags = tl.full([BLOCK], 0, tl.int32)  # -1 on padding.
     last, reached = first, begin
     while (last < count) & (reached < begin + BLOCK):
@@ -123,6 +125,7 @@ def expand_runs(
         target = tl.load(run + _TARGET)
         position = tl.where(places >= target, places - target + tl.load(run + _POSITION), position)
         segment = tl.where(places >= target, tl.load(run + _SEGMENT).to(tl.int32), segment)
+        row = tl.where(places >= target, tl.load(run + _ROW), row)
         own_flags = tl.where(tl.load(run + _PART) < 0, -1, tl.load(run + _FLAGS)).to(tl.int32)
         flags = tl.where(places >= target, own_flags, flags)
         reached = target + tl.load(run + _LENGTH)
@@ -162,6 +165,9 @@ def expand_runs(
     if POSITIONS:
         out += size
         tl.store(out, position, inside)
+    if SIDES:
+        out += size
+        tl.store(out, tl.where((flags & _COMPLETION) != 0, row, -1), inside)
 
     small = narrow + places
     for number in tl.static_range(INTEGERS, INTEGERS + FLOATS):
@@ -181,7 +187,12 @@ def _outputs(
     floats = [output.name for output in recipe.outputs if isinstance(output.padding, float)]
     integers = [output.name for output in recipe.outputs if output.name not in floats]
     labels = ["labels", "shift_labels"][: 0 if recipe.labels is None else 1 + recipe.shift]
-    derived = {"ATTENTION": "attention_mask", "COMPLETION": "completion_mask", "POSITIONS": "position_ids"}
+    derived = {
+        "ATTENTION": "attention_mask",
+        "COMPLETION": "completion_mask",
+        "POSITIONS": "position_ids",
+        "SIDES": "side_ids",
+    }
     constants = {
         "INTEGERS": len(integers),
         "FLOATS": len(floats),

@@ -19,13 +19,16 @@ SEGMENT = 6
 FLAGS = 7
 ROW = 8  # The row that it has, or would have if the batch were not padding-free.
 EXAMPLE = 9  # Its place among the verdicts.
-RUN_SIZE = 10
+STORED_SEGMENT = 10  # Its place among all the examples' seq_lengths.
+RUN_SIZE = 11
 
 PADDING = -1
 BEGINS, IMAGE, COMPLETION = 1, 2, 4
+RESUMES = 8  # Its POSITION is set already.
 
 # The rows of the verdicts, which have a column for each example.
-TOKENS_IN, TOKENS_OUT, NEEDED, TRAINS = range(4)
+TOKENS_IN, TOKENS_OUT, NEEDED, TRAINS, SHARED = range(5)
+VERDICT_SIZE = 5
 
 
 @inline
@@ -68,7 +71,7 @@ def cut_rows(
         room += len(_own(segment_offsets, segment_ends, document))
         room += len(_own(image_offsets, image_edges, document))
     runs = np.empty((room, RUN_SIZE), np.int64)
-    verdicts = np.zeros((4, len(documents)), np.int64)
+    verdicts = np.zeros((VERDICT_SIZE, len(documents)), np.int64)
     count = 0
     for row in range(len(offsets) - 1):
         total = 0
@@ -96,6 +99,7 @@ def cut_rows(
                     end, ends[segment] if len(ends) else end, edges[edge] if edge < len(edges) else end
                 )
                 _put(runs[count], row, piece, 0, document, skip + at, stop - at, flags | IMAGE * (edge & 1))
+                runs[count, STORED_SEGMENT] = segment_offsets[document] + segment if len(ends) else 0
                 count += 1
                 at, flags = stop, 0
     return runs[:count], verdicts
@@ -116,7 +120,7 @@ def cut_sides(
     """Cut each prompt joined to each completion. The lengths of a part that is absent are empty."""
     sides, size = 2 if len(seconds) else 1, len(documents)
     runs = np.empty((2 * sides * size, RUN_SIZE), np.int64)
-    verdicts = np.zeros((4, size), np.int64)
+    verdicts = np.zeros((VERDICT_SIZE, size), np.int64)
     count = 0
     for side in range(sides):
         for example in range(size):
@@ -145,6 +149,24 @@ def cut_sides(
             else:
                 verdicts[TRAINS, example] = tail > 0 and (side == 0 or verdicts[TRAINS, example] != 0)
     return runs[:count], verdicts
+
+
+@allocating_kernel
+def pad_segments(cut: Ints, multiple: int) -> Ints:
+    """Follow each segment with the padding that brings it to a multiple."""
+    runs = np.empty((2 * len(cut), RUN_SIZE), np.int64)
+    count = length = 0
+    for index in range(len(cut)):
+        for field in range(RUN_SIZE):
+            runs[count, field] = cut[index, field]
+        count += 1
+        length += cut[index, LENGTH]
+        if index + 1 == len(cut) or cut[index + 1, FLAGS] & BEGINS:
+            if length % multiple:
+                _put(runs[count], cut[index, ROW], -1, PADDING, 0, 0, multiple - length % multiple, 0)
+                count += 1
+            length = 0
+    return runs[:count]
 
 
 @allocating_kernel
@@ -177,6 +199,8 @@ def place(cut: Ints, rows: int, flat: bool, multiple: int) -> tuple[Ints, int, A
         if run[FLAGS] & BEGINS:
             position = 0
             segments += 1
+        elif run[FLAGS] & RESUMES:
+            position = run[POSITION]
         run[TARGET], run[POSITION], run[SEGMENT] = target, position, segments - 1
         target += run[LENGTH]
         position += run[LENGTH]
@@ -207,6 +231,12 @@ def fill_mask(runs: Ints, out: Ints, flags: int) -> None:
 def fill_segments(runs: Ints, out: Array) -> None:
     for run in runs:
         _fill(_cells(run, out), run[SEGMENT])
+
+
+@kernel
+def fill_sides(runs: Ints, out: Ints) -> None:
+    for run in runs:
+        _fill(_cells(run, out), run[ROW] if run[FLAGS] & COMPLETION else -1)
 
 
 @kernel
@@ -260,7 +290,7 @@ def compare_sides(runs: Ints, ids: Ints, verdicts: Ints) -> None:
     pairs = verdicts.shape[1]
     begins, lengths = np.zeros(2 * pairs, np.int64), np.zeros(2 * pairs, np.int64)
     for run in runs:
-        if run[PART] != PADDING:
+        if run[ROW] >= 0:  # Not padding, nor a shared prompt.
             begins[run[ROW]] = run[TARGET] - lengths[run[ROW]]
             lengths[run[ROW]] += run[LENGTH]
     for pair in range(pairs):
@@ -289,7 +319,8 @@ def judge(verdicts: Ints, cells: int, strict: bool, counts: Ints) -> tuple[int, 
             tokens, kept = verdicts[TOKENS_IN, example], verdicts[TOKENS_OUT, example]
             counts[0] += tokens
             counts[1] += kept
-            counts[4] += 0 < kept < tokens
+            counts[4] += 0 < kept < tokens - verdicts[SHARED, example]
+            counts[7] += verdicts[SHARED, example]
             counts[5] += kept == 0
             counts[6] += verdicts[TRAINS, example] == 0
             cells -= kept

@@ -229,3 +229,129 @@ def wrap(lengths: Ints, max_length: int, window: int, plan: tuple[Ints, Ints, In
                 left -= taken
             divided += pieces - before > 1
     return rows, divided
+
+
+@kernel
+def lower_bound(lengths: Ints, max_length: int) -> int:
+    tokens = large = 0
+    for length in lengths:
+        tokens += length
+        large += 2 * length > max_length
+    return max((tokens + max_length - 1) // max_length, large)
+
+
+@kernel
+def best_fit_with_images(
+    lengths: Ints, images: Ints, max_length: int, trees: Ints, queues: Array, by_row: Ints, row_of: Ints
+) -> None:
+    """Place sorted pieces. There is a tree, and a first and a last row for each space, for each count of images."""
+    first, last, link, changed = queues[0], queues[1], by_row[0], by_row[1]
+    opened = 0
+    for piece in range(len(lengths)):
+        row, space, used = opened, max_length, 0
+        for count in range(len(trees) - images[piece]):
+            found = _next(trees[count], lengths[piece])
+            if found >= 0 and (
+                found < space or (found == space and changed[first[count, found] - 1] < changed[row])
+            ):
+                row, space, used = first[count, found] - 1, found, count
+        if row == opened:
+            opened += 1
+        elif row == last[used, space]:
+            first[used, space] = 0
+            _remove(trees[used], space)
+        else:
+            first[used, space] = link[row] + 1
+        space, used = space - lengths[piece], used + images[piece]
+        if first[used, space] == 0:
+            first[used, space] = row + 1
+            _add(trees[used], space)
+        else:
+            link[last[used, space]] = row
+        last[used, space], changed[row], row_of[piece] = row, piece, row
+
+
+@inline
+def _extend(reach: Array, length: int, room: int, via: Array, kind: int) -> bool:
+    """Add `length` to every sum that is reached, and note `kind` as the way to each new one."""
+    words, shift, grew = length >> 6, np.uint64(length & 63), False
+    for at in range(room >> 6, words - 1, -1):
+        moved = reach[at - words] << shift
+        if shift and at > words:
+            moved |= reach[at - words - 1] >> (np.uint64(64) - shift)
+        new = moved & ~reach[at]
+        if at == room >> 6:
+            new &= ~np.uint64(0) >> np.uint64(63 - (room & 63))
+        reach[at] |= new
+        while new:
+            via[(at << 6) + _lowest_bit(np.int64(new))] = kind
+            new &= new - np.uint64(1)
+            grew = True
+    return grew
+
+
+@kernel
+def search_patterns(
+    lengths: Ints,
+    ends: Ints,
+    nexts: Ints,
+    max_length: int,
+    effort: int,
+    work: tuple[Array, Array, Ints, Ints],
+    plan: tuple[Ints, Ints],
+) -> int:
+    """PACK-14. The sorted pieces of each distinct length, longest first, lie from `nexts` up to `ends`.
+
+    It fills the plan's offsets and its places in the sorted pieces, moves `nexts` on, and returns the rows.
+    """
+    reach, via, pattern, copies = work
+    offsets, places = plan
+    rows = placed = longest = 0
+    while effort > 0:
+        while longest < len(lengths) and nexts[longest] == ends[longest]:
+            longest += 1
+        if longest == len(lengths):
+            break
+        room = max_length - lengths[longest]
+        effort -= room + 1
+        for at in range((room >> 6) + 1):
+            reach[at] = at == 0
+        kind, high = longest, len(lengths)
+        while kind < high:  # The first length that fits.
+            middle = (kind + high) >> 1
+            kind, high = (middle + 1, high) if lengths[middle] > room else (kind, middle)
+        full = room == 0
+        while kind < len(lengths) and not full and effort > 0:
+            for _ in range(min(ends[kind] - nexts[kind] - (kind == longest), room // lengths[kind])):
+                effort -= (room >> 6) + 1
+                if not _extend(reach, lengths[kind], room, via, kind):
+                    break
+                full = reach[room >> 6] >> np.uint64(room & 63) != 0
+                if full or effort <= 0:
+                    break
+            kind += 1
+        if effort <= 0:
+            break
+
+        while not reach[room >> 6] >> np.uint64(room & 63) & np.uint64(1):
+            room -= 1
+        size = 0
+        while room:
+            pattern[size] = via[room]
+            room -= lengths[via[room]]
+            size += 1
+        pattern[size] = longest
+        for at in range(size + 1):
+            copies[pattern[at]] += 1
+        repeats = ends[-1]
+        for at in range(size + 1):
+            repeats = min(repeats, (ends[pattern[at]] - nexts[pattern[at]]) // copies[pattern[at]])
+        for _ in range(repeats):
+            for at in range(size, -1, -1):
+                places[placed] = nexts[pattern[at]]
+                nexts[pattern[at]] += 1
+                copies[pattern[at]] = 0
+                placed += 1
+            rows += 1
+            offsets[rows] = placed
+    return rows

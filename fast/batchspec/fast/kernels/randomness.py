@@ -95,3 +95,13 @@ def schedule(
                     stale = done[bucket] == due[bucket]
                     step += 1
                     break
+
+
+@kernel
+def shuffle_in_groups(groups: Ints, bounds: Ints, words: Ints, key: Any, places: Ints) -> None:
+    """Move each place to that of its item, in its own group's shuffle. Group g lies from bounds[g] on."""
+    for at in range(len(places)):
+        group = groups[at]
+        first, size = bounds[group], bounds[group + 1] - bounds[group]
+        if size > 1:
+            places[at] = first + _shuffled(places[at] - first, size, absorb(key, words[group]))

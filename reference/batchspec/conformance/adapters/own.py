@@ -17,7 +17,7 @@ class Backend:
 
     def plan_packing(self, lengths: list[int], **options: Any) -> dict[str, Any]:
         plan = self.library.plan_packing(lengths, **options)
-        return {"rows": plan.rows(), "ledger": plan.ledger}
+        return {"rows": plan.rows(), "ledger": plan.ledger, "lower_bound": plan.lower_bound}
 
     def pack(self, documents: list[Any], write_seq_lengths: bool = False, **options: Any) -> dict[str, Any]:
         examples = [
@@ -29,6 +29,8 @@ class Backend:
         packed = self.library.gather(plan, columns)
         if options.get("strategy") != "wrapped" or write_seq_lengths:
             columns["seq_lengths"] = []
+        if "example_weight" in columns:
+            columns["seq_weights"] = columns.pop("example_weight")
         return {**{name: plain(packed[name]) for name in columns}, "ledger": plan.ledger}
 
     def collate_sft(self, examples: list[Any], **options: Any) -> dict[str, Any]:
@@ -42,6 +44,7 @@ class Backend:
     def pack_columns(self, examples: list[Any], **options: Any) -> dict[str, Any]:
         return self.pack(examples, **options)
 
+    pack_weighted = pack_columns
     collate_vision_sft = collate_sft
     collate_reward = collate_unpaired = collate_vision_preference = collate_preference
 
@@ -64,6 +67,11 @@ class Backend:
         sampler.set_epoch(epoch)
         facts = {name: getattr(sampler, name) for name in ("cycle_boundaries", "ledger")}
         return {"steps": [batch.rows() for batch in sampler], "step_lengths": sampler.step_lengths(), **facts}
+
+    def packed_steps(self, lengths: list[int], epoch: int = 0, **options: Any) -> dict[str, Any]:
+        sampler = self.library.PackedSampler(lengths, **options)
+        sampler.set_epoch(epoch)
+        return {"steps": [batch.rows() for batch in sampler], "ledger": sampler.ledger}
 
     def dd_batch(self, examples: list[Any], pad_token_id: int, **options: Any) -> dict[str, Any]:
         store = self.library.TokenStore.from_examples(examples)

@@ -175,6 +175,33 @@ def counted(trial: Trial) -> None:
         expect("untrainable examples are miscounted", wanted, trial.result["ledger"].get("untrainable"))
 
 
+def keys(*names: str) -> Invariant:
+    """These keys are the reference's, padding included."""
+
+    def verify(trial: Trial) -> None:
+        for name in names:
+            expect(f"{name} is wrong", trial.wanted.get(name), trial.result.get(name))
+
+    return verify
+
+
+def sides_apart(trial: Trial) -> None:
+    """Any very negative number hides a token."""
+    wanted, actual = (
+        [[value == 0 for value in row] for row in own["attention_mask"][0][0]]
+        for own in (trial.wanted, trial.result)
+    )
+    expect("the mask lets the wrong tokens attend", wanted, actual)
+
+
+def weighted(trial: Trial) -> None:
+    wanted, actual = (
+        [[round(value, 5) for value in row] for row in own["loss_weights"]]
+        for own in (trial.wanted, trial.result)
+    )
+    expect("loss_weights are wrong", wanted, actual)
+
+
 def whole_images(trial: Trial) -> None:
     """Where an image cannot be kept whole, refusing and leaving the example out are both right."""
     if not trial.is_bad:

@@ -103,7 +103,32 @@ _CUT = {"TRUNC-1": b.tokens, "TRUNC-2": b.bounded, "TRUNC-4": b.columns("labels"
 _SIDES = all_of(b.tokens, b.columns("completion_mask"), b.passed_on)
 _MASKS = _examples(_masked("completion_mask")) | _examples(_masked("assistant_masks"))
 
+_FLAT_PAIRS = b.keys("input_ids", "position_ids", "side_ids")
+
 SCENARIOS = [
+    _sft(
+        "padded-segments",
+        {"COLL-16": b.keys("input_ids", "labels", "position_ids", "cu_seq_lens_q", "cu_seq_lens_unpadded")},
+        _PLAIN,
+        padding_free=True,
+        segment_multiple=_MULTIPLE,
+    ),
+    _sft(
+        "weights",
+        {"COLL-19": b.weighted},
+        _examples(lambda ids: _labelled(ids) | {"example_weight": len(ids) / 2}),
+        padding_free=True,
+        weighting=st.sampled_from(["example", "token"]),
+    ),
+    _pairs(
+        "flat-pairs", {"COLL-17": _FLAT_PAIRS, "COLL-7": b.unmasked}, padding_free=True, max_length=_LENGTH
+    ),
+    _pairs(
+        "shared-prompts",
+        {"COLL-18": all_of(_FLAT_PAIRS, b.sides_apart)},
+        share_prompt=True,
+        max_length=_LENGTH,
+    ),
     _sft("padded", {"COLL-1": b.padded}, _PLAIN, pad_token_id=st.integers(0, 2)),
     _sft("labels", {"COLL-2": b.columns("labels"), "COLL-13": b.repeatable}, _examples(_labelled)),
     _sft("masks", {"COLL-2": b.columns("labels")}, _MASKS),

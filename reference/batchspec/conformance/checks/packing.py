@@ -104,6 +104,31 @@ def aligned(trial: Trial) -> None:
     expect("the columns do not move together", tokens(trial.wanted), tokens(trial.result))
 
 
+def no_worse_than_bfd(trial: Trial) -> None:
+    most = len(trial.varied(strategy="bfd").wanted["input_ids"])
+    if len(trial.result["input_ids"]) > most:
+        raise Broken("there are more rows than bfd needs", most, trial.result["input_ids"])
+
+
+def room_for_padding(trial: Trial) -> None:
+    multiple = trial.option("segment_multiple")
+    for row in trial.result["seq_lengths"]:
+        if sum(length + -length % multiple for length in row) > trial.option("max_length"):
+            raise Broken("a row does not fit once its segments are padded", trial.wanted["seq_lengths"], row)
+
+
+def sound_bound(trial: Trial) -> None:
+    if "lower_bound" not in trial.result:
+        raise NotImplementedError("the result has no lower_bound")
+    expect("the lower bound is off", trial.wanted["lower_bound"], trial.result["lower_bound"])
+
+
+def few_images(trial: Trial) -> None:
+    counts = [sum(trial.option("images")[piece[0]] for piece in row) for row in trial.result["rows"]]
+    if max(counts, default=0) > trial.option("max_images"):
+        raise Broken("a row has too many images", f"at most {trial.option('max_images')}", counts)
+
+
 def _with_columns(given: list[list[int]]) -> list[dict[str, Any]]:
     return [
         {"input_ids": ids, "labels": [-100, *ids[1:]], "weight": [i % 8 / 4 for i in ids]} for ids in given
@@ -115,7 +140,28 @@ _SOME = documents(1, 14, 8)
 _ANY = {"PACK-1": bounded, "PACK-2": conserved, "PACK-4": boundaries}
 _THOUSANDS = fill([2] * 2500)
 
+_SIZES = st.lists(st.integers(1, 6), min_size=6, max_size=6)
+
 SCENARIOS = [
+    Scenario(
+        "tight",
+        "pack",
+        {"PACK-14": no_worse_than_bfd, **_ANY},
+        cases(_SOME, max_length=_LENGTH, strategy="tight"),
+    ),
+    Scenario("bounds", "plan_packing", {"PACK-15": sound_bound}, cases(_SIZES, max_length=_LENGTH)),
+    Scenario(
+        "segment-padding",
+        "pack",
+        {"PACK-16": room_for_padding, **_ANY},
+        cases(_SOME, max_length=12, segment_multiple=4),
+    ),
+    Scenario(
+        "image-cap",
+        "plan_packing",
+        {"PACK-17": few_images},
+        cases(_SIZES, max_length=12, images=[1, 0, 2, 1, 1, 2], max_images=2),
+    ),
     Scenario(
         "bfd", "pack", {"PACK-6": combined, **_ANY, "PACK-5": right_tokens}, cases(_SOME, max_length=_LENGTH)
     ),

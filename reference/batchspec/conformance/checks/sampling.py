@@ -160,6 +160,44 @@ def seeds_do_not_collide(trial: Trial) -> None:
         )
 
 
+def packed_steps(trial: Trial) -> None:
+    steps, size = trial.result["steps"], trial.option("rows_per_step") // trial.option("world_size", 1)
+    expect("the steps do not all have rows_per_step rows", [size] * len(steps), list(map(len, steps)))
+    if any(sum(piece[2] for piece in row) > trial.option("max_length") for step in steps for row in step):
+        raise Broken("a row is longer than max_length", trial.option("max_length"), steps)
+    no_repeats(trial)
+    missing = len(trial.case.input) - len({piece[0] for piece in _served(trial)})
+    if missing > (trial.option("rows_per_step") - 1) * trial.option("max_length") // min(trial.case.input):
+        raise Broken(
+            "more than a last step's rows are left out", "less than one step", f"{missing} documents"
+        )
+
+
+def new_neighbours(trial: Trial) -> None:
+    first, second = (
+        sorted(sorted(row) for step in trial.varied(epoch=epoch).result["steps"] for row in step)
+        for epoch in (0, 1)
+    )
+    if first == second:
+        raise Broken("the same documents share a row in the next epoch", "other rows", first[:4])
+
+
+def everything_once(trial: Trial) -> None:
+    expect(
+        "evaluation does not see every document once",
+        list(range(len(trial.case.input))),
+        sorted(piece[0] for piece in _served(trial)),
+    )
+
+
+def like_costs(trial: Trial) -> None:
+    costs = sorted(
+        sorted(sum(piece[2] ** 2 for piece in row) for row in step) for step in trial.result["steps"]
+    )
+    if any(lower[-1] > higher[0] for lower, higher in pairwise(costs)):
+        raise Broken("steps mix cheap and costly rows", "rows of like cost", costs)
+
+
 def resumes(trial: Trial) -> None:
     options = {name: value for name, value in trial.case.options.items() if name not in ("stop", "changes")}
     whole = Trial(trial.adapter, "dd_steps", Case(trial.case.input, options | trial.option("changes")))
@@ -188,7 +226,33 @@ def _curriculum(name: str, rule: str, **options: Any) -> Scenario:
     return Scenario(name, "dd_steps", {rule: odds}, fixed=[fixed])
 
 
+_DOCUMENTS = st.lists(st.integers(1, 8), max_size=12).map(lambda lengths: [8, 7, 6, 5, *lengths])
+_PACKED: dict[str, Any] = {"max_length": 8, "rows_per_step": 2}
+_PAIRS_OF_TWO = Case([5, 3] * 12, _PACKED)
+
 SCENARIOS = [
+    Scenario("packed-steps", "packed_steps", {"STEP-5": packed_steps}, cases(_DOCUMENTS, **_PACKED)),
+    Scenario(
+        "packed-ranks",
+        "packed_steps",
+        {"STEP-1": ranks_join},
+        cases(_DOCUMENTS, **_PACKED, world_size=2, rank=0),
+    ),
+    Scenario(
+        "packed-epochs",
+        "packed_steps",
+        {"STEP-6": new_neighbours, "STEP-2": reseeded("epoch")},
+        fixed=[_PAIRS_OF_TWO],
+    ),
+    Scenario(
+        "evaluation",
+        "packed_steps",
+        {"STEP-7": all_of(packed_steps, everything_once)},
+        cases(_DOCUMENTS, **_PACKED, evaluation=True),
+    ),
+    Scenario(
+        "balancing", "packed_steps", {"STEP-8": like_costs}, cases(_DOCUMENTS, **_PACKED, balanced=True)
+    ),
     Scenario("pieces", "decompose", {"DD-1": all_pieces, "DD-2": tail}, cases(_LENGTHS, **_RANGE)),
     Scenario(
         "next-token-pieces", "decompose", {"DD-3": all_pieces}, cases(_LENGTHS, **_RANGE, next_token=True)

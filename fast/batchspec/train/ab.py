@@ -1,0 +1,157 @@
+"""A short training run on one slice, from the same weights, with packing off and then on."""
+
+import copy
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchspec.data.corpus import Progress
+from batchspec.fast import SFTCollator, TokenStore, plan_packing
+from batchspec.fast.layout import Batch
+from batchspec.fast.plan import take_rows
+from batchspec.fast.randomness import permutation
+from batchspec.spec import InputError, OptionError
+from batchspec.spec.collation import IGNORE
+from batchspec.spec.options import check_integer
+from batchspec.train.isolation import check_model
+
+
+@dataclass(kw_only=True)
+class Settings:
+    """What both runs share."""
+
+    model: str
+    max_length: int
+    examples: int
+    held_out: int
+    batch_size: int
+    learning_rate: float
+    dtype: str
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name in ("max_length", "examples", "held_out", "batch_size"):
+            check_integer(name, getattr(self, name), None)
+        check_integer("seed", self.seed, None, low=0)
+        if not self.learning_rate > 0:
+            raise OptionError(f"learning_rate={self.learning_rate} is not allowed. Use a number above 0.")
+
+
+class _Run:
+    """A copy of the model, with weights in float32."""
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self.model, self.device, self.dtype = (
+            copy.deepcopy(model),
+            model.device,
+            getattr(torch, settings.dtype),
+        )
+
+    def loss(self, batch: Batch) -> Any:
+        inputs = {
+            key: value.to(self.device) if torch.is_tensor(value) else value for key, value in batch.items()
+        }
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.model(**inputs | {"use_cache": False}).loss
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def held_out_loss(self, batches: list[Batch]) -> float:
+        self.model.eval()
+        targets = [int((batch["labels"][:, 1:] != IGNORE).sum()) for batch in batches]
+        return sum(float(self.loss(batch)) * count for batch, count in zip(batches, targets)) / sum(targets)
+
+    def train(
+        self, batches: Iterable[Batch], collator: SFTCollator, settings: Settings, advance: Any
+    ) -> dict[str, Any]:
+        torch.manual_seed(settings.seed)
+        optimizer = torch.optim.AdamW(self.model.train().parameters(), lr=settings.learning_rate)
+        scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        curve, began = [], time.perf_counter()
+        for batch in batches:
+            scaler.scale(loss := self.loss(batch)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            curve.append(
+                {"tokens": collator.ledger.tokens_out, "loss": loss.item()}
+            )  # It waits for the device.
+            advance(1)
+        seconds, ledger = time.perf_counter() - began, collator.ledger
+        return {
+            "seconds": seconds,
+            "steps": len(curve),
+            "tokens": ledger.tokens_out,
+            "positions": ledger.tokens_out + ledger.padding,
+            "tokens_per_second": ledger.tokens_out / seconds,
+            "examples_per_step": ledger.documents_in / len(curve),
+            "curve": curve,
+        }
+
+
+def compare(model: Any, store: TokenStore, settings: Settings, progress: Progress) -> dict[str, Any]:
+    """Train both ways for one pass over the slice, and measure. Padding is masked by position, so it is id 0."""
+    length, size = settings.max_length, settings.batch_size
+    store, screened = SFTCollator(0, max_length=length).screen(store)
+    held = min(settings.held_out, len(store) // 2)
+    if held == 0:
+        raise InputError(
+            f"the slice is empty: of {screened.documents_in} examples, {len(store)} have a target within "
+            f"{length} tokens, and two are needed. Use more data, or raise --max-length."
+        )
+    order = permutation(len(store), settings.seed)
+    held_out = [
+        SFTCollator(0, max_length=length).gather(store, order[:held][low : low + size])
+        for low in range(0, held, size)
+    ]
+    store = store._take(order[held:][: settings.examples])
+    _check_fit(
+        model,
+        [*held_out, SFTCollator(0, max_length=length, padding_free=True).gather(store, range(len(store)))],
+        length,
+    )
+
+    plan = plan_packing(store.lengths, length)
+    rows = take_rows(plan, permutation(len(plan), settings.seed))
+    runs, before = {}, _Run(model, settings).held_out_loss(held_out)
+    for name, count in (("unpacked", len(store)), ("packed", len(rows))):
+        run, collator = _Run(model, settings), SFTCollator(0, max_length=length)
+        run.loss(held_out[0]).backward()  # Start-up costs belong to neither run.
+        run.model.zero_grad()
+        spans = [slice(low, low + size) for low in range(0, count, size)]
+        batches = (
+            collator.gather_rows(store, rows[span])
+            if name == "packed"
+            else collator.gather(store, np.arange(count)[span])
+            for span in spans
+        )
+        runs[name] = run.train(batches, collator, settings, progress(f"Training {name}", len(spans)))
+        runs[name]["held_out_loss"] = run.held_out_loss(held_out)
+    return {
+        "examples": len(store),
+        "held_out": held,
+        "ledger": screened.to_dict(),
+        "held_out_loss_before": before,
+        "predicted_speedup": runs["unpacked"]["positions"] / runs["packed"]["positions"],
+        "measured_speedup": runs["unpacked"]["seconds"] / runs["packed"]["seconds"],
+        "runs": runs,
+    }
+
+
+def _check_fit(model: Any, batches: list[Batch], max_length: int) -> None:
+    config = model.config.get_text_config()
+    if max_length > (most := getattr(config, "max_position_embeddings", max_length)):
+        raise OptionError(f"the model has {most} positions. Use a --max-length of at most that.")
+    if (
+        top := max(int(batch[key].max()) for batch in batches for key in ("input_ids", "labels"))
+    ) >= config.vocab_size:
+        raise InputError(
+            f"the data has the id {top}, but the model has {config.vocab_size} tokens. Use its tokenizer."
+        )
+    if not (verdict := check_model(model)):
+        raise OptionError(
+            f"{verdict.message} Do not pack for it, or try another --attn-implementation.", "COLL-7"
+        )

@@ -1,0 +1,60 @@
+"""The report of an A/B run: Markdown, JSON and a picture."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from batchspec.data.plots import figure
+
+REPORT = "report.json"
+REPORT_FORMAT = 1
+_MEASURES = {
+    "seconds": ("Wall-clock time (s)", ",.1f"),
+    "tokens_per_second": ("Real tokens a second", ",.0f"),
+    "tokens": ("Real tokens", ","),
+    "positions": ("Positions, with padding", ","),
+    "steps": ("Optimizer steps", ","),
+    "examples_per_step": ("Examples a step", ",.1f"),
+    "held_out_loss": ("Held-out loss", ".3f"),
+}
+
+
+def summary(report: dict[str, Any]) -> str:
+    """The results, as Markdown."""
+    off, on = report["runs"]["unpacked"], report["runs"]["packed"]
+    table = [f"| {name} | {off[key]:{form}} | {on[key]:{form}} |" for key, (name, form) in _MEASURES.items()]
+    return "\n".join(
+        [
+            "| | Packing off | Packing on |",
+            "| --- | --- | --- |",
+            *table,
+            "",
+            f"Speed-up: {report['measured_speedup']:.2f}x measured, {report['predicted_speedup']:.2f}x predicted "
+            f"from the positions. Held-out loss before training: {report['held_out_loss_before']:.3f}.",
+            f"A packed step holds {on['examples_per_step'] / off['examples_per_step']:.1f} times the examples, "
+            "so recheck the learning rate.",
+        ]
+    )
+
+
+def write_report(folder: Path, report: dict[str, Any]) -> None:
+    folder.mkdir()
+    with figure(folder / "loss.png", size=(7, 4)) as [axes]:
+        for name, run in report["runs"].items():
+            tokens, losses = ([point[key] for point in run["curve"]] for key in ("tokens", "loss"))
+            axes.plot(tokens, losses, ".-", label=f"{name} (held-out loss {run['held_out_loss']:.3f})")
+        axes.set(xlabel="Real tokens seen", ylabel="Training loss")
+        axes.legend(frameon=False)
+    settings = [
+        f"| {name} | `{value}` |"
+        for name, value in (report["settings"] | {"input_hash": report["input_hash"]}).items()
+    ]
+    parts = [
+        "# Packing off and on",
+        f"One pass over {report['examples']:,} examples, from the same weights, with {report['held_out']:,} held out.",
+        summary(report),
+        "![Training loss over real tokens seen](loss.png)",
+        "\n".join(["| Setting | Value |", "| --- | --- |", *settings]),
+    ]
+    (folder / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    (folder / REPORT).write_text(json.dumps({"format": REPORT_FORMAT, **report}, indent=2) + "\n")

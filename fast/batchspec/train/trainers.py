@@ -1,0 +1,217 @@
+"""Putting batchspec's batches into a transformers or TRL trainer that is already built."""
+
+import copy
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from batchspec.fast import DDSampler, PackedSampler, Rows, SFTCollator, plan_packing
+from batchspec.fast.collator import Collator
+from batchspec.fast.plan import take_or_fill
+from batchspec.fast.vision import VisionCollator
+from batchspec.spec import Ledger, OptionError
+from batchspec.spec.collation import POLICIES
+from batchspec.spec.options import PackingOptions, check_choice, check_flag
+from batchspec.train.hooks import Feed, attach
+from batchspec.train.isolation import check_model
+from batchspec.train.settings import as_store, check_settings, find_pad_token, is_a, without_spent_masks
+
+AnyTrainer = TypeVar("AnyTrainer")
+
+
+def _require_isolation(trainer: Any) -> None:
+    if not (verdict := check_model(trainer.model)):
+        raise OptionError(
+            f"{verdict.message} Train it on padded batches, with use_collator, or load it with another "
+            "attn_implementation and try batchspec check-model.",
+            "COLL-7",
+        )
+
+
+def _ranks(trainer: Any) -> dict[str, int]:
+    return {"rank": trainer.args.process_index, "world_size": trainer.args.world_size}
+
+
+def _seed(trainer: Any) -> int:
+    return int(trainer.args.seed if trainer.args.data_seed is None else trainer.args.data_seed)
+
+
+def _evaluation(
+    trainer: Any, options: PackingOptions, packed: bool, collator: SFTCollator, dataset: Any
+) -> Feed:
+    """Every piece of the data once, packed or one in each row. Both give the same loss."""
+    store, size = as_store(trainer, dataset), trainer.args.per_device_eval_batch_size
+    rank, world_size = _ranks(trainer).values()
+    cutting: dict[str, Any] = {"strategy": options.strategy, "truncation_mode": options.truncation_mode}
+    if packed:
+        sampler = PackedSampler(
+            store.lengths,
+            options.max_length,
+            size * world_size,
+            evaluation=True,
+            rank=rank,
+            world_size=world_size,
+            **cutting,
+        )
+        return Feed(store, sampler, collator)
+    plan = plan_packing(store.lengths, options.max_length, **cutting)
+    count = len(plan.lengths)
+    pieces = Rows(np.arange(count + 1), plan.documents, plan.starts, plan.lengths)
+    pieces.decomposed = True  # One piece in each row needs no boundaries, so this suits any model.
+    firsts = (first + rank * size for first in range(0, count, size * world_size))
+    return Feed(
+        store,
+        [take_or_fill(pieces, np.arange(first, min(first + size, count)), size) for first in firsts],
+        collator,
+    )
+
+
+def use_packing(
+    trainer: AnyTrainer,
+    max_length: int,
+    *,
+    strategy: str = "bfd",
+    truncation_mode: str = "keep_start",
+    untrainable: str = "keep",
+    balanced: bool = False,
+    eval_packing: bool | None = None,
+    pad_token_id: int | None = None,
+) -> AnyTrainer:
+    """Make a ``Trainer`` or an ``SFTTrainer`` train on packed rows of its data set, and return it.
+
+    The batch size then counts rows. It refuses settings that would undo the packing, and a model that does not
+    isolate documents. Arguments not listed here are as in `PackedSampler`.
+
+    Args:
+        trainer: A trainer with a tokenized training set. An ``SFTConfig`` needs ``max_length=None``.
+        untrainable: ``"keep"``, ``"drop"`` or ``"error"``, for examples with no target left.
+        eval_packing: Whether evaluation is packed too. By default it is. Its loss is the same either way.
+        pad_token_id: By default, the tokenizer's or the model's pad token, or else its end token.
+    """
+    own: Any = trainer
+    options = PackingOptions(max_length, strategy, truncation_mode)
+    check_choice("untrainable", untrainable, POLICIES, "TRUNC-9")
+    packed = eval_packing is None or check_flag("eval_packing", eval_packing, None)
+    check_settings(own, sampled=True)
+    pad, store, dropped = find_pad_token(own, pad_token_id), as_store(own, own.train_dataset), Ledger()
+    if untrainable != "keep":
+        judge = SFTCollator(
+            pad, max_length=max_length if options.truncates else None, truncation_mode=truncation_mode
+        )
+        store, screened = judge.screen(store, untrainable=untrainable)
+        tokens, count = screened.dropped.get("untrainable", 0), screened.untrainable
+        dropped = Ledger(
+            tokens_in=tokens,
+            dropped={"untrainable": tokens},
+            documents_in=count,
+            documents_dropped=count,
+            untrainable=count,
+        )
+    micro_batches = own.args.gradient_accumulation_steps
+    sampler = PackedSampler(
+        store.lengths,
+        max_length,
+        own.args.per_device_train_batch_size * micro_batches * own.args.world_size,
+        strategy=strategy,
+        truncation_mode=truncation_mode,
+        balanced=balanced,
+        seed=_seed(own),
+        micro_batches=micro_batches,
+        **_ranks(own),  # type: ignore[arg-type]
+    )
+    _require_isolation(own)
+    evaluation = partial(_evaluation, own, options, packed, SFTCollator(pad))
+    attach(
+        own,
+        Feed(store, sampler, SFTCollator(pad, max_length=max_length)),
+        evaluation,
+        lambda: sampler.ledger + dropped,
+    )
+    return trainer
+
+
+def use_decomposition(
+    trainer: AnyTrainer,
+    tokens_per_step: int,
+    *,
+    eval_packing: bool | None = None,
+    pad_token_id: int | None = None,
+    **options: Any,
+) -> AnyTrainer:
+    """Make a ``Trainer`` or an ``SFTTrainer`` train on Dataset Decomposition's steps, and return it.
+
+    `tokens_per_step` replaces the batch size. The ranks, the accumulation and the seed are the trainer's.
+
+    Args:
+        trainer: As in `use_packing`.
+        tokens_per_step: The tokens of an optimizer step, on all ranks together.
+        eval_packing: Evaluation sees every token once, in pieces of up to ``max_length``. By default each has a
+            row of its own, as in training.
+        pad_token_id: As in `use_packing`.
+        **options: Those of `DDSampler`.
+    """
+    own: Any = trainer
+    packed = eval_packing is not None and check_flag("eval_packing", eval_packing, None)
+    check_settings(own, sampled=True)
+    pad, store = find_pad_token(own, pad_token_id), as_store(own, own.train_dataset)
+    options = {
+        "seed": _seed(own),
+        **options,
+        "micro_batches": own.args.gradient_accumulation_steps,
+        **_ranks(own),
+    }
+    sampler = DDSampler(store.lengths, tokens_per_step, **options)
+    if packed:
+        _require_isolation(own)
+    evaluation = partial(
+        _evaluation, own, PackingOptions(sampler._options.max_length, "bfd_split"), packed, SFTCollator(pad)
+    )
+    attach(own, Feed(store, sampler, SFTCollator(pad)), evaluation, cache(lambda: sampler.ledger))
+    return trainer
+
+
+def use_collator(trainer: AnyTrainer, collator: Any, *, eval_packing: bool | None = None) -> AnyTrainer:
+    """Make a ``Trainer``, an ``SFTTrainer`` or a ``DPOTrainer`` use one of the collators, and return it.
+
+    Args:
+        trainer: A trainer. A TRL configuration needs ``max_length=None``, so that only the collator cuts.
+        collator: A text or vision collator.
+        eval_packing: Whether an `SFTCollator` evaluates padding-free. By default, if it trains so.
+    """
+    own: Any = trainer
+    if not isinstance(collator, Collator | VisionCollator):
+        raise OptionError(
+            f"{type(collator).__name__} is not a batchspec collator. Pass one, such as SFTCollator."
+        )
+    check_settings(own, sampled=False)
+    evaluating: Any = copy.deepcopy(collator)
+    text: Any = getattr(collator, "_tokens", collator)
+    if is_a(own, "DPOTrainer"):
+        if isinstance(text, SFTCollator) or text._options.padding_free:
+            raise OptionError(
+                "DPOTrainer takes padded pairs. Use a PreferenceCollator without padding_free.", "COLL-10"
+            )
+        if own.args.precompute_ref_log_probs and text._options.max_length is not None:
+            raise OptionError(
+                "the reference log-probabilities were computed on uncut pairs, and would not match the cut ones. "
+                "Set precompute_ref_log_probs=False.",
+                "TRUNC-6",
+            )
+    if (
+        eval_packing is not None
+        and check_flag("eval_packing", eval_packing, None) != text._options.padding_free
+    ):
+        if not isinstance(collator, SFTCollator):
+            raise OptionError(
+                "only an SFTCollator can evaluate in another layout than it trains. Leave eval_packing out."
+            )
+        evaluating._options.padding_free = eval_packing
+    packed_rows = "seq_lengths" in (getattr(own.train_dataset, "column_names", None) or ())
+    if isinstance(collator, SFTCollator) and (packed_rows or text._options.padding_free or eval_packing):
+        _require_isolation(own)
+    own.args.remove_unused_columns = False  # Or the trainer would remove seq_lengths, and the masks.
+    own.train_dataset = without_spent_masks(own, own.train_dataset)
+    own.data_collator = collator
+    attach(own, None, evaluating, lambda: collator.ledger)
+    return trainer

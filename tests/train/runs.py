@@ -1,0 +1,91 @@
+"""Small runs of the real trainers. As a module, it is one of two gloo ranks."""
+
+import sys
+from pathlib import Path
+
+import datasets
+import numpy as np
+import torch
+import transformers
+import trl
+
+from batchspec import train
+from tests.models import byte_tokenizer, llama
+
+LENGTHS = [12, 4, 9, 7, 16, 10, 6, 5, 11, 8, 8, 13, 3, 14, 2]  # They fill eight rows of 16.
+
+
+def examples(lengths=LENGTHS, seed=0):
+    random = np.random.default_rng(seed)
+    ids = [random.integers(0, 256, n).tolist() for n in lengths]
+    return [{"input_ids": own, "labels": [-100] * (len(own) // 2) + own[len(own) // 2 :]} for own in ids]
+
+
+def make(kind, folder, rows=None, model=None, **settings):
+    common = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+    common |= {
+        "optim": "sgd",
+        "learning_rate": 1.0,
+        "max_grad_norm": 0,
+        "lr_scheduler_type": "constant",
+        "logging_steps": 1,
+    }
+    if kind == "SFTTrainer":
+        args = trl.SFTConfig(
+            folder, **{**common, "max_length": None, "gradient_checkpointing": False, **settings}
+        )
+    else:
+        args = transformers.TrainingArguments(folder, **{**common, **settings})
+    return getattr(trl if kind == "SFTTrainer" else transformers, kind)(
+        model or llama(),
+        args,
+        train_dataset=datasets.Dataset.from_list(rows or examples()),
+        eval_dataset=datasets.Dataset.from_list(examples([9, 3, 15, 2, 8, 12, 7], seed=1)),
+        processing_class=byte_tokenizer(),
+    )
+
+
+def one_step(kind, folder, rows, accumulation, eval_packing=None):
+    """One optimizer step over all the examples: the weights after it, its loss, and the evaluation's."""
+    settings = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulation}
+    trainer = train.use_packing(
+        make(kind, folder, max_steps=1, per_device_eval_batch_size=1, **settings),
+        16,
+        eval_packing=eval_packing,
+    )
+    loss = trainer.train().training_loss
+    return {"weights": trainer.model.state_dict(), "loss": loss, "eval_loss": trainer.evaluate()["eval_loss"]}
+
+
+def resumed(kind, folder, method):
+    """The weights after two epochs, straight through and from a checkpoint in the middle of the second."""
+
+    def build():
+        settings = {"num_train_epochs": 2, "learning_rate": 0.1, "save_strategy": "steps", "save_steps": 1}
+        trainer = make(
+            kind,
+            folder,
+            examples(LENGTHS * 2),
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=2,
+            **settings,
+        )
+        if method == "packing":
+            return train.use_packing(trainer, 16)
+        return train.use_decomposition(trainer, 32, min_length=2, max_length=8, next_token=True)
+
+    whole, again = build(), build()
+    steps = whole.train().global_step
+    assert steps // 2 < steps * 3 // 4 < steps
+    again.train(str(Path(folder, f"checkpoint-{steps * 3 // 4}")))
+    return whole.model.state_dict(), again.model.state_dict()
+
+
+if __name__ == "__main__":
+    folder = sys.argv[1]
+    results = {kind: one_step(kind, folder, 2, 2, kind == "Trainer") for kind in ("Trainer", "SFTTrainer")}
+    results["resumed"] = resumed("SFTTrainer", folder, "packing")
+    if torch.distributed.get_rank() == 1:
+        torch.save(results, Path(folder, "results.pt"))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

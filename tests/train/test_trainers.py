@@ -1,0 +1,163 @@
+import datasets
+import pytest
+import torch
+import trl
+
+from batchspec import fast, train
+from batchspec.spec import InputError, OptionError
+from batchspec.train.models import load_model
+from tests.helpers import run_ranks
+from tests.models import byte_tokenizer, llama
+from tests.train.runs import examples, make, one_step, resumed
+
+KINDS = ["Trainer", "SFTTrainer"]
+
+
+def mean_loss(model, rows):
+    """The mean over all targets, with each example run alone."""
+    counts = [sum(label != -100 for label in row["labels"][1:]) for row in rows]
+    losses = [model(**{key: torch.tensor([value]) for key, value in row.items()}).loss for row in rows]
+    return sum(loss * count for loss, count in zip(losses, counts)) / sum(counts)
+
+
+@pytest.fixture(scope="module")
+def unpacked():
+    model = llama()
+    (loss := mean_loss(model, examples())).backward()
+    torch.optim.SGD(model.parameters(), lr=1.0).step()
+    held_out = mean_loss(model, examples([9, 3, 15, 2, 8, 12, 7], seed=1))
+    return {"weights": model.state_dict(), "loss": loss.item(), "eval_loss": held_out.item()}
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("rows", "accumulation", "eval_packing"), [(8, 1, None), (2, 4, False)])
+def test_loss_gradients_and_evaluation_equal_the_unpacked(
+    tmp_path, unpacked, kind, rows, accumulation, eval_packing
+):
+    assert_close(one_step(kind, tmp_path, rows, accumulation, eval_packing), unpacked)
+
+
+def test_two_gloo_ranks(tmp_path, unpacked):
+    run_ranks(2, "tests.train.runs", tmp_path)
+    results = torch.load(tmp_path / "results.pt")
+    for kind in KINDS:
+        assert_close(results[kind], unpacked)
+    torch.testing.assert_close(*results["resumed"], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("method", ["packing", "decomposition"])
+def test_resuming_in_the_second_epoch(tmp_path, kind, method):
+    torch.testing.assert_close(*resumed(kind, tmp_path, method), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layout", ["padded", "padding-free", "packed before"])
+def test_a_collator(tmp_path, unpacked, kind, layout):
+    rows = (
+        list(fast.pack_dataset(datasets.Dataset.from_list(examples()), 16))
+        if layout == "packed before"
+        else None
+    )
+    trainer = make(
+        kind, tmp_path, rows, max_steps=1, per_device_train_batch_size=15, per_device_eval_batch_size=2
+    )
+    train.use_collator(
+        trainer, fast.SFTCollator(0, padding_free=layout == "padding-free"), eval_packing=kind == "Trainer"
+    )
+    loss = trainer.train().training_loss
+    assert_close(
+        {"weights": trainer.model.state_dict(), "loss": loss, "eval_loss": trainer.evaluate()["eval_loss"]},
+        unpacked,
+    )
+    assert trainer.state.log_history[0]["batchspec/tokens_out"] == 128
+
+
+def test_the_ledger_is_logged_and_epochs_differ(tmp_path):
+    trainer = make("Trainer", tmp_path, max_steps=1, per_device_train_batch_size=2)
+    train.use_packing(trainer, 7, untrainable="drop").train()
+    logged = trainer.state.log_history[0]
+    assert logged["batchspec/untrainable"] == 2
+    assert (
+        logged["batchspec/tokens_in"]
+        == 128
+        == sum(n for key, n in logged.items() if "dropped" in key or "tokens_out" in key)
+    )
+    loader, firsts = trainer.get_train_dataloader(), []
+    for epoch in (0, 1):
+        loader.set_epoch(epoch)
+        firsts.append([batch["input_ids"].tolist() for batch in loader])
+    assert firsts[0] != firsts[1]
+
+
+def test_a_mask_that_sft_was_told_to_ignore_stays_ignored(tmp_path):
+    rows = [{"input_ids": [1, 2, 3], "completion_mask": [0, 0, 1]}]
+    trainer = train.use_packing(
+        make("SFTTrainer", tmp_path, rows, completion_only_loss=False, per_device_train_batch_size=1), 4
+    )
+    assert next(iter(trainer.get_train_dataloader()))["labels"].tolist() == [[-100, 2, 3]]
+
+
+def dpo(folder, **settings):
+    rows = [{"prompt": "Say " * n, "chosen": "yes, gladly", "rejected": "no" * n} for n in (1, 2, 3, 4)]
+    common = {
+        "use_cpu": True,
+        "bf16": False,
+        "report_to": [],
+        "max_steps": 2,
+        "save_strategy": "no",
+        "learning_rate": 1e-2,
+    }
+    args = trl.DPOConfig(folder, per_device_train_batch_size=2, **{**common, **settings})
+    data = datasets.Dataset.from_list(rows)
+    return trl.DPOTrainer(
+        llama(), llama(1), args, train_dataset=data, eval_dataset=data, processing_class=byte_tokenizer()
+    )
+
+
+def test_dpo_trains_as_it_does_with_its_own_collator(tmp_path):
+    theirs, ours = dpo(tmp_path, max_length=20), dpo(tmp_path, max_length=None)
+    train.use_collator(ours, fast.PreferenceCollator(ours.processing_class.pad_token_id, max_length=20))
+    assert ours.train().training_loss == theirs.train().training_loss
+    assert ours.evaluate()["eval_loss"] == theirs.evaluate()["eval_loss"]
+    assert ours.state.log_history[-2]["batchspec/dropped_truncated"] > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"packing": True, "max_length": 16}, "packing=False"),
+        ({"max_length": 16}, "max_length=None"),
+        ({"auto_find_batch_size": True}, "auto_find_batch_size"),
+        ({"train_sampling_strategy": "group_by_length"}, "train_sampling_strategy"),
+        ({"accelerator_config": {"split_batches": True}}, "split_batches"),
+    ],
+)
+def test_settings_that_would_undo_it(tmp_path, settings, message):
+    with pytest.raises(OptionError, match=message):
+        train.use_packing(make("SFTTrainer", tmp_path, **settings), 16)
+
+
+def test_other_refusals(tmp_path):
+    leaky = make("Trainer", tmp_path, model=load_model("bloom", tiny=True))
+    with pytest.raises(OptionError, match="padded batches"):
+        train.use_packing(leaky, 16)
+    with pytest.raises(OptionError, match="padded batches"):
+        train.use_collator(leaky, fast.SFTCollator(0, padding_free=True))
+    assert train.use_decomposition(leaky, 16, min_length=2, max_length=8).evaluate()["eval_loss"] > 0
+    with pytest.raises(OptionError, match="already"):
+        train.use_packing(leaky, 16)
+    with pytest.raises(InputError, match="packed already"):
+        train.use_packing(make("Trainer", tmp_path, [{"input_ids": [1], "seq_lengths": [1]}]), 16)
+    with pytest.raises(InputError, match="tokenize"):
+        train.use_packing(make("Trainer", tmp_path, [{"text": "a"}]), 16)
+    with pytest.raises(OptionError, match="padded pairs"):
+        train.use_collator(dpo(tmp_path, max_length=None), fast.SFTCollator(0))
+    bare = make("Trainer", tmp_path, model=llama(eos_token_id=None))
+    bare.processing_class = None
+    with pytest.raises(OptionError, match="Pass pad_token_id"):
+        train.use_packing(bare, 16)
