@@ -1,14 +1,14 @@
 """The only source of randomness: the RAND rules."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import count
 
 WORD = 2**64
 
 
-def hash_words(*words: int) -> int:
-    """RAND-1."""
-    state = 0
+def hash_words(*words: int, state: int = 0) -> int:
+    """RAND-1. `state` is the hash of any words that come before these."""
     for word in words:
         state = (state + (word + 1) * 0x9E3779B97F4A7C15) % WORD
         state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % WORD
@@ -21,10 +21,13 @@ def permutation(size: int, *key: int) -> list[int]:
     """RAND-2: the item at each position of the shuffle."""
     half: int = 2 ** max(4, ((size - 1).bit_length() + 1) // 2)
 
+    round_keys = [hash_words(*key, number) for number in range(8)]
+    scramble = cache(lambda round_key, right: hash_words(right, state=round_key))
+
     def encipher(value: int) -> int:
         left, right = divmod(value, half)
-        for round_number in range(8):
-            left, right = right, (left + hash_words(*key, round_number, right)) % half
+        for round_key in round_keys:
+            left, right = right, (left + scramble(round_key, right)) % half
         return left * half + right
 
     def item_at(position: int) -> int:
@@ -33,7 +36,7 @@ def permutation(size: int, *key: int) -> list[int]:
             value = encipher(value)
         return value
 
-    return [item_at(position) for position in range(size)]
+    return [item_at(position) for position in range(size)] if size > 1 else [0] * size
 
 
 def wide_numbers(*key: int) -> Iterator[int]:

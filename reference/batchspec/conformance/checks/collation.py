@@ -9,6 +9,9 @@ from batchspec.conformance.checks import batches as b
 from batchspec.conformance.scenario import Invariant, Scenario, all_of, cases, documents, fill
 
 Example = dict[str, Any]
+PAD = 998
+"""No example has this id, so that masking by value fails only the checks that look for it."""
+
 IMAGE = 999
 """The placeholder's id in the vision checks."""
 
@@ -37,8 +40,8 @@ def _packed(ids: list[int]) -> Example:
 
 
 def _prepadded(ids: list[int]) -> Example:
-    spare = [0] * (len(ids) % 3)
-    return {"input_ids": ids + spare, "attention_mask": [1] * len(ids) + spare}
+    spare = len(ids) % 3
+    return {"input_ids": ids + [PAD] * spare, "attention_mask": [1] * len(ids) + [0] * spare}
 
 
 def _pictured(ids: list[int]) -> Example:
@@ -77,7 +80,7 @@ def _parts(*names: str, **numbers: Any) -> st.SearchStrategy[list[Example]]:
 def _scenario(
     function: str, name: str, invariants: dict[str, Invariant], inputs: st.SearchStrategy[Any], **options: Any
 ) -> Scenario:
-    return Scenario(name, function, invariants, cases(inputs, **{"pad_token_id": 0, **options}))
+    return Scenario(name, function, invariants, cases(inputs, **{"pad_token_id": PAD, **options}))
 
 
 def _sft(
