@@ -16,14 +16,19 @@ theme:
 
 nav:
   - Home: index.md
-  - Guides:
-      - guides/packing.md
-      - guides/collators.md
+  - Train:
+      - guides/sft.md
+      - guides/dpo.md
+      - guides/vision.md
       - guides/pretraining.md
+      - guides/from-trl.md
+  - Build batches:
+      - guides/packing.md
+      - guides/more-packing.md
+      - guides/collators.md
+      - guides/gpu.md
       - guides/files.md
       - guides/scale.md
-      - guides/gpu.md
-      - guides/conformance.md
   - Contract:
       - contract/index.md
       - contract/packing.md
@@ -32,13 +37,18 @@ nav:
       - contract/vision.md
       - contract/decomposition.md
       - contract/sampling.md
+  - Conformance:
+      - guides/conformance.md
+      - conformance-results.md
   - Reference:
       - api.md
+      - commands.md
       - benchmarks.md
       - differences.md
+      - compatibility.md
       - architecture.md
 
-exclude_docs: "*.py"
+exclude_docs: "*.py*"
 hooks: [docs/hooks.py]
 watch: [spec, reference, fast]
 

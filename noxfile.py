@@ -62,5 +62,6 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def generate(session: nox.Session) -> None:
     """Write the files that are generated from the contract and the code."""
-    install(session)
-    session.run("python", "-c", "from batchspec.spec.contract import export_vectors; export_vectors()")
+    install(session, "test")
+    session.run("python", "-m", "tests.generate")
+    session.run("python", "-m", "tests.compatibility.surface")

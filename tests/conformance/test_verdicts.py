@@ -1,11 +1,13 @@
 import pytest
 
 from batchspec import conformance
+from batchspec.conformance.adapters import BUILT_IN
 from batchspec.conformance.catalog import checks
 from batchspec.conformance.runner import EXAMPLES, Run
 from batchspec.spec import rules
 from tests.conformance import others
 from tests.conformance.planted import FAULTS
+from tests.generate import RESULTS, verdict_table
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -59,6 +61,12 @@ def test_it_finds_trls_faults_and_gives_the_same_verdict_again():
         "passed",
     )
     assert conformance.check("trl") == report
+
+
+def test_the_published_verdicts_are_current():
+    assert verdict_table([conformance.check(name) for name in BUILT_IN]) in RESULTS.read_text("utf-8"), (
+        "run: nox -s generate"
+    )
 
 
 def test_it_finds_the_masked_end_token_of_transformers():

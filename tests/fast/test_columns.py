@@ -59,6 +59,11 @@ def test_lists_arrays_and_plain_rows():
     assert packed["b"].type == pa.list_(pa.uint16())
 
 
+def test_a_store_is_sent_to_the_collators():
+    with pytest.raises(InputError, match="gather_rows"):
+        fast.gather([], fast.TokenStore.from_examples([]))
+
+
 def test_fixed_size_lists_and_values_that_are_not_numbers():
     table = pa.table(
         {

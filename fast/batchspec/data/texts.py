@@ -4,13 +4,17 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from batchspec.data.blocks import BadRow
 from batchspec.data.shapes import PAIR, WEIGHT, check_weight, filled_keys, keys_of
 from batchspec.data.tokenizers import encode, load_tokenizer
+from batchspec.fast.arrow import from_numpy, list_array, numpy_type
+from batchspec.fast.plan import offsets_of
 from batchspec.fast.processing import check_generation_markers
 from batchspec.spec import InputError, OptionError
 
@@ -67,8 +71,12 @@ class Text:
     def convert(self, rows: list[Any]) -> pa.Table:
         """Checked rows as a table."""
         texts, weights = zip(*rows)
-        columns = [*self._encode(list(texts)), *[list(weights)] * self.weighted]
-        return pa.table(dict(zip(self.schema.names, columns)), self.schema)
+        columns = [
+            _as_arrow(lists, field.type) for lists, field in zip(self._encode(list(texts)), self.schema)
+        ]
+        return pa.Table.from_arrays(
+            [*columns, *[from_numpy(np.array(weights))] * self.weighted], schema=self.schema
+        )
 
     def _render(self, record: dict[str, Any]) -> Any:
         """The texts to encode: the prompt, and then the prompt with each completion."""
@@ -110,6 +118,14 @@ class Text:
         else:
             columns = [prompts]
         return columns
+
+
+def _as_arrow(lists: list[list[int]], kind: pa.DataType) -> pa.Array:
+    """Quicker than Arrow's own conversion."""
+    offsets = offsets_of(np.fromiter(map(len, lists), np.int64, len(lists)))
+    return list_array(
+        offsets, from_numpy(np.fromiter(chain.from_iterable(lists), numpy_type(kind.value_type), offsets[-1]))
+    )
 
 
 def _common_length(lists: Sequence[list[int]]) -> int:

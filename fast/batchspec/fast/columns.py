@@ -21,7 +21,7 @@ from batchspec.fast.arrow import (
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels import copy as kernels
 from batchspec.fast.plan import Rows, as_rows, offsets_of
-from batchspec.spec import faults
+from batchspec.spec import InputError, faults
 from batchspec.spec.options import as_python
 from batchspec.spec.results import Piece
 
@@ -46,6 +46,11 @@ def gather(plan: Iterable[Sequence[Piece]], columns: Mapping[str, Any] | pa.Tabl
 
 def read_columns(data: Mapping[str, Any] | pa.Table, documents: Ints | None = None) -> dict[str, Column]:
     """View per-token columns that are about to be packed: all their documents, or some, in order."""
+    if not isinstance(data, Mapping) and not hasattr(data, "column_names"):
+        raise InputError(
+            f"gather takes an Arrow table or a dict of columns, not {type(data).__name__}. "
+            "To gather from a TokenStore, on any device, use a collator's gather_rows."
+        )
     names = list(data) if isinstance(data, Mapping) else data.column_names
     if "seq_lengths" in names or "seq_weights" in names:
         raise faults.already_packed()

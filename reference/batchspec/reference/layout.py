@@ -63,7 +63,7 @@ def column(grid: Grid, value: Callable[[Token], Any], padding: Any) -> list[list
 
 
 def token_columns(grid: Grid, options: CollatorOptions) -> Batch:
-    """``input_ids``, and the extra columns."""
+    """``input_ids``, and the extra columns, such as the token types of VIS-2."""
     batch = {"input_ids": column(grid, lambda token: token.read("input_ids"), options.pad_token_id)}
     for name, padding in options.extra_columns.items():
         blank = Token(0, 0, {name: padding}, {})

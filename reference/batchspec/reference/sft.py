@@ -77,7 +77,7 @@ class SFTCollator(Collator):
         return batch | self.weigh(batch, grid, examples[0][1]), grid, verdicts
 
     def gather_rows(self, store: TokenStore, rows: Iterable[list[Piece]]) -> Batch:
-        """COLL-15, DD-11."""
+        """COLL-15, VIS-6, DD-11."""
         decomposed, next_token = getattr(rows, "decomposed", False), getattr(rows, "next_token", False)
         tokens = self.read(list(enumerate(store)))
         if decomposed and any(store[0].get(key) is not None for key in ("seq_lengths", "image_spans")):

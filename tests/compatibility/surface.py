@@ -1,0 +1,64 @@
+"""The public surface, one fact a line. As a module, it adds what is new to the record."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import typer
+
+from batchspec.cli import app
+from batchspec.conformance.catalog import checks
+
+RECORD = Path(__file__).with_name("surface.txt")
+PACKAGES = ("spec", "reference", "fast", "data", "train", "conformance")
+
+
+def arguments(name, function):
+    """A line for each argument, so that a new keyword with a default changes no line that exists."""
+    yield name
+    for place, own in enumerate(inspect.signature(function).parameters.values()):
+        where = own.kind.description if own.kind != own.POSITIONAL_OR_KEYWORD else f"at {place}"
+        if own.name != "self":
+            yield f"{name}({own.name}) {where}, {'required' if own.default is own.empty else repr(own.default)}"
+
+
+def members(name, kind):
+    for base in kind.__mro__:
+        for member in vars(base) if base.__module__.startswith("batchspec") else ():
+            if not member.startswith("_") or (
+                member == "__init__" and not kind.__name__.endswith(("Rows", "Plan", "Store"))
+            ):
+                own = getattr(kind, member)
+                yield from (
+                    arguments(f"{name}.{member}", own)
+                    if inspect.isroutine(own) and callable(own)
+                    else [f"{name}.{member}"]
+                )
+
+
+def surface():
+    lines = set()
+    for package in PACKAGES:
+        module = importlib.import_module(f"batchspec.{package}")
+        for name in module.__all__:
+            value = getattr(module, name)
+            lines.add(f"{package}.{name}")
+            if inspect.isfunction(value):
+                lines.update(arguments(f"{package}.{name}", value))
+            elif (
+                inspect.isclass(value) and package != "reference"
+            ):  # A test holds the reference to fast's arguments.
+                lines.update(members(f"{package}.{name}", value))
+    for name, command in typer.main.get_command(app).commands.items():
+        for own in command.params:
+            lines.update(
+                f"batchspec {name} {flag}, {'required' if own.required else own.default}"
+                for flag in own.opts + own.secondary_opts
+            )
+    return lines | {f"check {name}" for name in checks("exact")}
+
+
+if __name__ == "__main__":
+    RECORD.write_text(
+        "".join(f"{line}\n" for line in sorted(surface() | set(RECORD.read_text().splitlines())))
+    )

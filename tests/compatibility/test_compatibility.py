@@ -1,0 +1,45 @@
+"""What users rely on. The record only grows, and the samples are never rewritten."""
+
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+
+from batchspec import conformance, data
+from tests.compatibility.surface import RECORD, surface
+from tests.conformance.planted import FAULTS
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def test_the_public_surface_is_kept_and_recorded():
+    recorded, present = set(RECORD.read_text().splitlines()), surface()
+    assert sorted(recorded - present) == [], "programs rely on these"
+    assert sorted(present - recorded) == [], "run: nox -s generate"
+
+
+@pytest.mark.parametrize(
+    "sample", json.loads((SAMPLES / "states-1.json").read_text()), ids=lambda own: own["sampler"]
+)
+def test_a_stored_state_resumes_with_the_same_steps(backend, sample):
+    sampler = getattr(backend, sample["sampler"])(sample["lengths"], **sample["options"])
+    sampler.load_state_dict(sample["state"])
+    assert json.loads(json.dumps([step.rows() for step in sampler])) == sample["steps"]
+
+
+@pytest.mark.parametrize("name", ["packed-1", "packed-1.parquet"])
+def test_stored_rows_and_their_manifest_open(name):
+    rows = {"input_ids": [[1, 2, 3, 4], [8, 9, 10, 11], [6, 7]], "seq_lengths": [[4], [3, 1], [2]]}
+    assert datasets.Dataset.from_list(list(data.read(SAMPLES / name))).to_dict() == rows
+    assert data.read_manifest(SAMPLES / name)["ledger"]["dropped"] == {"truncated": 1}
+    assert name.endswith(".parquet") or datasets.load_from_disk(SAMPLES / name).to_dict() == rows
+
+
+def test_stored_known_failures_open():
+    report = conformance.check(FAULTS["loses the margin"][1], known_failures=SAMPLES / "known-1.json")
+    assert report.ok
+    assert [own.check for own in report.results if own.status == "known failure"] == [
+        "COLL-11/reward-pair",
+        "COLL-11/reward-pairs",
+    ]

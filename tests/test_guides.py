@@ -1,0 +1,61 @@
+"""Runs the Python and the commands of every guide and of the README, as they are written."""
+
+import re
+import shlex
+
+import datasets
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT, write_jsonl
+from tests.models import byte_tokenizer, llama
+
+BLOCK = re.compile(r'^```(python|sh)(?: title="(.+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+
+
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
+    """A folder with the files that the guides suppose."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    llama().save_pretrained("my-model")
+    byte_tokenizer().save_pretrained("my-model")
+    random = np.random.default_rng(0)
+    write_jsonl(
+        tmp_path / "train.jsonl",
+        [{"input_ids": random.integers(0, 256, n).tolist()} for n in random.integers(2, 400, 60)],
+    )
+    write_jsonl(tmp_path / "text.jsonl", [{"text": "Some text. " * n} for n in range(9)])
+    chats = [
+        [{"role": "user", "content": f"Count to {n}."}, {"role": "assistant", "content": "1 " * n}]
+        for n in range(1, 50)
+    ]
+    write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages} for messages in chats])
+    write_jsonl(
+        tmp_path / "pairs.jsonl",
+        [{"prompt": "Well? " * n, "chosen": "Yes.", "rejected": "No!" * n} for n in range(1, 9)],
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda page: page.stem
+)
+def test_the_page_runs(page, reader, cli):
+    names = {}
+    for language, title, code in BLOCK.findall(page.read_text("utf-8")):
+        if title:
+            (reader / title).write_text(code)
+        elif language == "python":
+            exec(compile(code, str(page), "exec"), names)
+        else:
+            for command in (line for line in code.splitlines() if line.startswith("batchspec ")):
+                result = cli(*shlex.split(command)[1:])
+                assert result.code == 0, result.out + result.err
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert (ROOT / ".ci/run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text(
+        "utf-8"
+    ).splitlines()
