@@ -49,6 +49,7 @@ nav:
       - architecture.md
 
 exclude_docs: "*.py*"
+extra_css: [assets/site.css]
 hooks: [docs/hooks.py]
 watch: [spec, reference, fast]
 

@@ -130,3 +130,8 @@ def test_the_policies_of_pack_dataset():
     assert fast.pack_dataset(dataset, 200, untrainable="drop").ledger.dropped == {"untrainable": 201}
     with pytest.raises(UntrainableError, match="example 1"):
         fast.pack_dataset(dataset, 200, untrainable="error")
+
+
+def test_one_index_is_not_a_batch(mapped):
+    with pytest.raises(InputError, match="list of indices, not 1"):
+        fast.SFTCollator(0).gather(fast.TokenStore.from_arrow(mapped), 1)

@@ -151,6 +151,8 @@ class TokenStore(Source):
 
     def _read_indices(self, indices: Any) -> Ints:
         """Checked indices of examples."""
+        if not isinstance(indices, Iterable):
+            raise InputError(f"gather takes a list of indices, not {indices!r}.", "COLL-15")
         given = indices if isinstance(indices, np.ndarray | list) else list(as_python(indices))
         if not len(given):
             raise faults.empty_batch()
