@@ -62,11 +62,11 @@ def _unpacked(
     }
 
 
-def compare_layouts(lengths: Ints, options: PackingOptions, idle: Array, batch_size: int) -> dict[str, Any]:
-    """Padded batches in a random order, beside each strategy. `idle` is for cut documents, then for whole ones."""
-    unpacked = _unpacked(
-        lengths[permutation(len(lengths), 0)], options.max_length, int(idle[0].sum()), batch_size
-    )
+def compare_layouts(
+    lengths: Ints, shuffled: Ints, options: PackingOptions, idle: Array, batch_size: int
+) -> dict[str, Any]:
+    """Padded batches of the `shuffled` lengths, beside each strategy. `idle` is for cut documents, then whole ones."""
+    unpacked = _unpacked(shuffled, options.max_length, int(idle[0].sum()), batch_size)
     strategies = {}
     for strategy in STRATEGIES:
         own = replace(options, strategy=strategy)
@@ -126,8 +126,9 @@ def corpus_stats(
         [(_, lengths, idle)] = job.measure(both)
         if not lengths.any():
             raise InputError("the input holds no tokens. Check that it is the right file.")
+        shuffled = lengths[permutation(len(lengths), 0)]
         results = [
-            compare_layouts(lengths, options, idle[2 * at :], batch_size)
+            compare_layouts(lengths, shuffled, options, idle[2 * at :], batch_size)
             for at, options in enumerate(packings)
         ]
         advice = recommend(

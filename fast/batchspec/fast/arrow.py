@@ -185,3 +185,8 @@ def row_indices(dataset: Any) -> Ints | None:
         return None
     chunks = [to_numpy(chunk) for chunk in dataset._indices.column(0).chunks]
     return np.concatenate([np.empty(0, np.int64), *chunks], dtype=np.int64, casting="unsafe")
+
+
+def is_in_arrow(data: Any) -> bool:
+    """Whether the examples are the rows of a table: it is one, or a ``Dataset`` with no transform."""
+    return isinstance(data, pa.Table) or getattr(data, "format", {"type": "custom"})["type"] != "custom"

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from batchspec.fast.arrow import is_in_arrow
 from batchspec.fast.examples import Examples
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.layout import NEEDED, judge
@@ -96,14 +96,13 @@ class Collator(ABC):
         source: Source
         if isinstance(data, TokenStore):
             source = data._rendered_by(None)
-        elif isinstance(data, pa.Table) or getattr(data, "format", {"type": "custom"})["type"] != "custom":
+        elif is_in_arrow(data):
             source = TokenStore.from_arrow(data)
         else:
             source = Examples([data[index] for index in range(len(data))])
         for low in range(0, len(data), _SCREEN_EXAMPLES):
-            yield self._collate(source, np.arange(low, min(low + _SCREEN_EXAMPLES, len(data))), True)[
-                1
-            ].verdicts
+            indices = np.arange(low, min(low + _SCREEN_EXAMPLES, len(data)))
+            yield self._collate(source, indices, True)[1].verdicts
 
     def _accept(self, source: Source, examples: Ints, batch: Batch, layout: Layout) -> Batch:
         self._options.check_width(layout.shape[1])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from batchspec.fast import TokenStore
+from batchspec.fast.arrow import is_in_arrow
 from batchspec.spec import InputError, OptionError, faults
 from batchspec.spec.collation import TARGET_MASKS
 
@@ -101,9 +102,8 @@ def as_store(trainer: Any, dataset: Any) -> TokenStore:
         )
     store = dataset = without_spent_masks(trainer, dataset)
     if not isinstance(dataset, TokenStore):
-        in_arrow = getattr(dataset, "format", {"type": "custom"})["type"] != "custom"
         examples = (dataset[index] for index in range(len(dataset)))
-        store = TokenStore.from_arrow(dataset) if in_arrow else TokenStore.from_examples(examples)
+        store = TokenStore.from_arrow(dataset) if is_in_arrow(dataset) else TokenStore.from_examples(examples)
     keys = store._keys(())
     if "seq_lengths" in keys:
         raise faults.already_packed()
