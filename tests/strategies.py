@@ -2,10 +2,17 @@
 
 from itertools import pairwise
 
+from hypothesis import settings
 from hypothesis import strategies as st
 
 from batchspec.spec.decomposition import CURRICULA
 from batchspec.spec.options import STRATEGIES, TRUNCATION_MODES
+
+
+def quick_with(examples):
+    """Settings for a costly property: fewer examples in the quick profile, and as many as any in the deep one."""
+    return settings(max_examples=examples) if settings.default.derandomize else settings()
+
 
 # The sizes straddle the words and the levels of the planner's bitsets.
 WIDE = st.sampled_from([63, 64, 65, 127, 129, 4095, 4096, 4097, 131_072, 262_145])

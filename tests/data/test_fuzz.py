@@ -22,7 +22,6 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
     max_leaves=6,
 )
-fewer = settings(max_examples=min(settings.default.max_examples, 5000))
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +51,6 @@ def records(path, kind):
     return [row for block in read_blocks(Source(path, path.name, kind)) for _, row in block.records()]
 
 
-@fewer
 @given(
     st.lists(st.dictionaries(st.text(), VALUES, max_size=3), max_size=4), st.integers(1, 40), st.booleans()
 )
@@ -64,7 +62,6 @@ def test_json_parses_as_python_does_at_any_chunking(folder, rows, size, ascii_on
             assert records(folder / "a", kind) == rows
 
 
-@fewer
 @given(
     st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r")), max_size=4),
     st.sampled_from(",;\t|"),
@@ -75,7 +72,6 @@ def test_csv_gives_back_what_python_wrote(folder, texts, separator):
     assert records(folder / "a.csv", "csv") == rows
 
 
-@fewer
 @given(DOCUMENTS, st.sampled_from(["jsonl", "json"]), st.data())
 def test_damaged_json_is_refused_or_read_as_python_reads_it(folder, documents, kind, draws):
     rows = [{"input_ids": ids} for ids in documents]
@@ -91,7 +87,6 @@ def test_damaged_json_is_refused_or_read_as_python_reads_it(folder, documents, k
         assert found == [value["input_ids"] for value in values]
 
 
-@fewer
 @given(damaged(b'id,text\n1,"a,b"\n2,c\n'))
 def test_damaged_csv_raises_nothing_else(folder, content):
     (folder / "a.csv").write_bytes(content)
@@ -99,7 +94,6 @@ def test_damaged_csv_raises_nothing_else(folder, content):
         assert len(records(folder / "a.csv", "csv")) <= content.count(b"\n") + content.count(b"\r")
 
 
-@fewer
 @given(DOCUMENTS, st.sampled_from(["uint8", "uint16", "int32"]), st.data())
 def test_a_damaged_index_is_refused_or_still_gives_every_token(folder, documents, dtype, draws):
     index, tokens = files.megatron(documents, dtype)

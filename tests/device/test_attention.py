@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.varlen import varlen_attn
@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 from batchspec import fast
 from batchspec.spec import InputError
 from tests.device.layers import DEVICES, needs_cuda
+from tests.strategies import quick_with
 
 ROWS = [[150, 1, 300, 49], [270, 230]]
 SEGMENTS = st.lists(st.lists(st.integers(0, 14), max_size=5), min_size=1, max_size=3).filter(
@@ -84,7 +85,7 @@ def blocks_of(mask):
         ]
 
 
-@settings(max_examples=settings.default.max_examples // 2)
+@quick_with(100)
 @given(SEGMENTS, st.integers(2, 5))
 def test_the_blocks_equal_torchs_and_a_batch_gives_the_same(rows, size):
     store = fast.TokenStore.from_examples([{"input_ids": [1] * 14}])

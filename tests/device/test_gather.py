@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from batchspec import fast, reference
@@ -15,13 +15,13 @@ from batchspec.fast.device import renderers
 from batchspec.spec import InputError, OptionError
 from tests.device.layers import LAYERS, needs_cuda, needs_triton
 from tests.helpers import outcome, run_python
-from tests.strategies import piece_rows, preference_cases, sft_cases
+from tests.strategies import piece_rows, preference_cases, quick_with, sft_cases
 
 CASES = st.tuples(st.just("SFTCollator"), sft_cases()) | st.tuples(
     st.just("PreferenceCollator"), preference_cases()
 )
 # On CUDA, each new set of options compiles a kernel.
-budget = settings(max_examples=settings.default.max_examples // (5 if torch.cuda.is_available() else 1))
+budget = quick_with(40 if torch.cuda.is_available() else 200)
 
 
 @pytest.fixture(scope="module", params=LAYERS)

@@ -7,12 +7,13 @@ import pyarrow as pa
 import pytest
 import torch
 import trl
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from batchspec import fast
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from tests.helpers import numbered
+from tests.strategies import quick_with
 
 STRATEGIES = ["bfd", "bfd_split", "wrapped"]
 
@@ -22,7 +23,7 @@ def make(lengths):
     return datasets.Dataset.from_dict({"input_ids": ids, "weight": [[i / 2 for i in row] for row in ids]})
 
 
-@settings(max_examples=settings.default.max_examples // 5)
+@quick_with(40)
 @given(
     st.lists(st.integers(1, 30), min_size=1, max_size=40),
     st.integers(1, 20),
