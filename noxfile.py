@@ -53,6 +53,13 @@ def deep(session: nox.Session) -> None:
 
 
 @nox.session
+def mutation(session: nox.Session) -> None:
+    """Mutate the reference and the option checks, and list the mutants that the tests let live."""
+    install(session, "test", "mutation")
+    session.run("python", "-m", "tests.mutation", *session.posargs)
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Measure each speed target beside its peer. For the options, pass -- --help."""
     install(session, "test", "bench")

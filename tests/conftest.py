@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
@@ -12,7 +12,8 @@ if not os.path.exists("/dev/nvidiactl"):  # Triton reads this at import.
 common = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("quick", max_examples=200, derandomize=True, **common)
 settings.register_profile("deep", max_examples=20_000, derandomize=False, print_blob=True, **common)
-settings.load_profile("quick")
+settings.register_profile("mutation", settings.get_profile("quick"), phases=[Phase.explicit, Phase.generate])
+settings.load_profile(os.environ.get("BATCHSPEC_HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture(scope="session", params=["reference", "fast"])

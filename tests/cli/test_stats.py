@@ -42,7 +42,7 @@ def test_the_figures(stats):
         for strategy, own in result["strategies"].items():
             plan = reference.plan_packing(LENGTHS, length, strategy=strategy)
             assert (own["rows"], own["fill"]) == (len(plan), plan.ledger.fill)
-            assert own["tokens_cut"] == plan.ledger.dropped.get("truncated", 0)
+            assert own["truncated"] == plan.ledger.dropped.get("truncated", 0)
             assert own["examples_per_step"] == 200 * 200 / len(plan)
     assert " at 32: it computes" in report["recommendation"]
 

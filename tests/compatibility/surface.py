@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -22,8 +23,15 @@ def arguments(name, function):
             yield f"{name}({own.name}) {where}, {'required' if own.default is own.empty else repr(own.default)}"
 
 
+def attributes(kind):
+    """Those that a docstring lists. Most are set on instances, where no class shows them."""
+    section = inspect.cleandoc(kind.__doc__ or "").partition("Attributes:")[2]
+    return re.findall(r"^    (\w+): ", section, re.MULTILINE)
+
+
 def members(name, kind):
     for base in kind.__mro__:
+        yield from (f"{name}.{own}" for own in attributes(base))
         for member in vars(base) if base.__module__.startswith("batchspec") else ():
             if not member.startswith("_") or (
                 member == "__init__" and not kind.__name__.endswith(("Rows", "Plan", "Store"))
@@ -45,9 +53,8 @@ def surface():
             lines.add(f"{package}.{name}")
             if inspect.isfunction(value):
                 lines.update(arguments(f"{package}.{name}", value))
-            elif (
-                inspect.isclass(value) and package != "reference"
-            ):  # A test holds the reference to fast's arguments.
+            # A test holds the reference to fast's arguments.
+            elif inspect.isclass(value) and package != "reference":
                 lines.update(members(f"{package}.{name}", value))
     for name, command in typer.main.get_command(app).commands.items():
         for own in command.params:

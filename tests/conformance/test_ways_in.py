@@ -49,8 +49,8 @@ def test_the_table_json_and_junit(cli, adapter, tmp_path):
 def test_known_failures(cli, adapter, tmp_path):
     known = "--known-failures", tmp_path / "known.json"
     assert cli("check", adapter(1), *known).code == 2
-    assert cli("check", adapter(1), *known, "--update-known").code == 0
-    assert cli("check", adapter(1), *known, "--examples", 1, "--seed", 5).out.count("now passes") == 0
+    assert cli("check", adapter(1), *known, "--update-known-failures").code == 0
+    assert cli("check", adapter(1), *known, "--cases", 1, "--seed", 5).out.count("now passes") == 0
     assert cli("check", adapter(1), *known).code == 0
     file = json.loads(known[1].read_text())
     file["known_failures"].append({"check": "PACK-1/gone"})

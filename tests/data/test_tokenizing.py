@@ -32,17 +32,17 @@ SHAPES = {
 
 
 @pytest.mark.parametrize(
-    ("shape", "assistant_only"), [*((shape, False) for shape in SHAPES), ("messages", True)]
+    ("shape", "assistant_only_loss"), [*((shape, False) for shape in SHAPES), ("messages", True)]
 )
-def test_equal_to_trl(tmp_path, shape, assistant_only):
+def test_equal_to_trl(tmp_path, shape, assistant_only_loss):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    if assistant_only:
+    if assistant_only_loss:
         tokenizer.chat_template = TEMPLATE
     rows = list(map(SHAPES[shape], QUESTIONS, ANSWERS))
     dataset, model = datasets.Dataset.from_list(rows), llama(vocab_size=len(tokenizer))
-    table = data.tokenize(dataset, tokenizer, assistant_only=assistant_only)
+    table = data.tokenize(dataset, tokenizer, assistant_only_loss=assistant_only_loss)
     store = data.read(
-        write_jsonl(tmp_path / "in.jsonl", rows), tokenizer=tokenizer, assistant_only=assistant_only
+        write_jsonl(tmp_path / "in.jsonl", rows), tokenizer=tokenizer, assistant_only_loss=assistant_only_loss
     )
     assert list(store) == table.to_pylist()
 
@@ -53,7 +53,7 @@ def test_equal_to_trl(tmp_path, shape, assistant_only):
         )
         assert theirs.train_dataset.select_columns(table.column_names).to_dict() == table.to_pydict()
     else:
-        config = trl.SFTConfig(assistant_only_loss=assistant_only, **common)
+        config = trl.SFTConfig(assistant_only_loss=assistant_only_loss, **common)
         theirs = trl.SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer)
         for index, expected in enumerate(theirs.train_dataset):
             batch = fast.SFTCollator(0).gather(store, [index])
@@ -71,10 +71,10 @@ def test_a_weight_stays_with_its_text():
 
 def test_each_error_says_what_to_do(cli, tmp_path):
     rows, tokenizer = [SHAPES["messages"]("a", "b")], byte_tokenizer()
-    with pytest.raises(OptionError, match="no generation markers.*assistant_only=False"):
+    with pytest.raises(OptionError, match="no generation markers.*assistant_only_loss=False"):
         data.tokenize(rows, tokenizer, chat_template="{{ messages }}")
     with pytest.raises(InputError, match=r"example 0: the chat template refuses it \(no\)"):
-        data.tokenize(rows, tokenizer, chat_template="{{ raise_exception('no') }}", assistant_only=False)
+        data.tokenize(rows, tokenizer, chat_template="{{ raise_exception('no') }}", assistant_only_loss=False)
     with pytest.raises(InputError, match="example 1: its 'messages' must be messages"):
         data.tokenize([*rows, {"messages": [{"from": "human"}]}], tokenizer)
     with pytest.raises(InputError, match="tokenized already"):

@@ -3,7 +3,8 @@
 import triton
 from triton.backends.compiler import GPUTarget
 
-from batchspec.fast.device.triton_kernel import BLOCK, expand_runs
+from batchspec.fast.device.fused import BLOCK
+from batchspec.fast.device.triton_kernel import expand_runs
 
 TYPES = {"data": "*u8", "offsets": "*i64", "runs": "*i64", "wide": "*i64", "narrow": "*i32"}
 

@@ -158,6 +158,14 @@ def test_the_back_ends_take_the_same_arguments(name):
     assert arguments(fast) == arguments(reference)
 
 
+@pytest.mark.parametrize("name", [name for name in reference.__all__ if name[0].isupper()])
+def test_the_references_classes_offer_nothing_that_fast_lacks(name):
+    def offered(backend):
+        return {member for member in dir(getattr(backend, name)) if not member.startswith("_")}
+
+    assert offered(reference) - set(dir(list)) <= offered(fast)
+
+
 def test_narrow_arrays_get_whole_labels(backend):
     examples = [{"input_ids": np.array(ids, np.uint16)} for ids in ([5, 6, 7], [8])]
     assert as_python(backend.SFTCollator(0)(examples)["labels"]) == [[5, 6, 7], [8, X, X]]

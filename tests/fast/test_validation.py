@@ -24,7 +24,7 @@ def test_our_own_batches_pass(case):
             "max_length": options["max_length"],
             "padding_free": options.get("padding_free", "share_prompt" in options),
         }
-        assert fast.validate_batch(batch, **bound, allow_untrainable=True) is batch
+        assert fast.validate_batch(batch, **bound, untrainable="keep") is batch
 
 
 def test_trls_batches_pass():

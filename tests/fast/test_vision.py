@@ -176,7 +176,7 @@ def test_packed_examples_get_the_logits_that_they_have_alone(family, form):
     [batch], [rows] = DataLoader(data, batch_sampler=sampler, collate_fn=collator), sampler
     assert max(map(len, rows)) > 1
     assert rows[-1] == []
-    logits = model(**fast.validate_batch(batch, max_length=length, allow_untrainable=True)).logits
+    logits = model(**fast.validate_batch(batch, max_length=length, untrainable="keep")).logits
     for row, pieces in zip(logits, rows):
         for (index, _, _), own in zip(
             pieces, row[: sum(piece[2] for piece in pieces)].split([piece[2] for piece in pieces])

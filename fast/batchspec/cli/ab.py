@@ -58,7 +58,7 @@ def ab(
         reading.open(inputs, sample=examples + held_out) as job,
     ):
         job.require_documents()
-        loaded = load_model(model, attention=attn_implementation, device=device)
+        loaded = load_model(model, attn_implementation=attn_implementation, device=device)
         used = {"device": str(loaded.device), "attn_implementation": loaded.config._attn_implementation}
         report = compare(loaded, TokenStore(job.corpus.table), settings, job.progress)
         report |= {"settings": asdict(settings) | used, "input_hash": input_hash(job.digests())}

@@ -25,25 +25,27 @@ def check(
         str, Option(help="safe: what any right implementation keeps. exact: the reference's results.")
     ] = "safe",
     known_failures: Annotated[Path | None, Option(help="A file of checks that are known to fail.")] = None,
-    update_known: Annotated[
-        bool, Option("--update-known", help="Record this run's failures in that file.")
+    update_known_failures: Annotated[
+        bool, Option("--update-known-failures", help="Record this run's failures in that file.")
     ] = False,
     junit: Annotated[Path | None, Option(help="Also write the result to this file, as JUnit XML.")] = None,
     seed: Annotated[int, Option(help="It decides the search.")] = 0,
-    examples: Annotated[int, Option(help="How many inputs are drawn for each scenario.")] = 25,
+    cases: Annotated[int, Option(help="How many inputs are drawn for each scenario.")] = 25,
     json: flags.Json = False,
 ) -> None:
     """Check an implementation against the contract. Exits with 1 if a check fails, or none could run."""
-    if update_known and known_failures is None:
-        raise OptionError("--update-known needs --known-failures, to name the file.")
+    if update_known_failures and known_failures is None:
+        raise OptionError("--update-known-failures needs --known-failures, to name the file.")
 
     from batchspec import conformance
     from batchspec.conformance.known import write_known
 
-    known = None if update_known and known_failures and not known_failures.exists() else known_failures
+    known = (
+        None if update_known_failures and known_failures and not known_failures.exists() else known_failures
+    )
     with redirect_stdout(sys.stderr):  # An adapter may print.
-        report = conformance.check(adapter, level=level, known_failures=known, seed=seed, examples=examples)
-    if update_known and known_failures:
+        report = conformance.check(adapter, level=level, known_failures=known, seed=seed, cases=cases)
+    if update_known_failures and known_failures:
         write_known(known_failures, report)
     if junit is not None:
         junit.write_text(report.to_junit(), encoding="utf-8")
@@ -51,7 +53,7 @@ def check(
         show_json(report.to_dict())
     else:
         _show(report)
-    if not report.ok and not (update_known and report.failures):
+    if not report.ok and not (update_known_failures and report.failures):
         raise typer.Exit(1)
 
 

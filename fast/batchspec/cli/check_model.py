@@ -25,7 +25,7 @@ def check_model(
     from batchspec.train.models import load_model
 
     verdict = train.check_model(
-        load_model(model, tiny=tiny, attention=attn_implementation, dtype=dtype, device=device)
+        load_model(model, tiny=tiny, attn_implementation=attn_implementation, dtype=dtype, device=device)
     )
     if json:
         show_json(asdict(verdict))

@@ -53,7 +53,7 @@ class Reading:
     chat_template: Annotated[
         Path | None, _reading("A file with a chat template, if not the tokenizer's own.")
     ] = None
-    assistant_only: Annotated[bool, _reading("Of messages, only the assistant's are targets.")] = True
+    assistant_only_loss: Annotated[bool, _reading("Of messages, only the assistant's are targets.")] = True
     columns: Annotated[
         list[str] | None,
         _reading("Keep only input_ids and this per-token column. May be repeated.", "--column"),
@@ -87,7 +87,7 @@ class Reading:
                 chat_template=self.chat_template.read_text("utf-8-sig", "replace")
                 if self.chat_template
                 else None,
-                assistant_only=self.assistant_only,
+                assistant_only_loss=self.assistant_only_loss,
             )
         elif self.eos_token or self.text_column or self.chat_template:
             raise OptionError("--eos-token, --text-column and --chat-template need --tokenizer.")

@@ -75,7 +75,7 @@ def _show(report: dict[str, Any]) -> None:
                 "Rows",
                 "Fill",
                 "Padding",
-                "Tokens cut",
+                "Truncated",
                 "Untrainable",
                 "Examples a step",
             ],
@@ -84,7 +84,7 @@ def _show(report: dict[str, Any]) -> None:
                     name,
                     own["rows"],
                     f"{own['fill']:.1%}",
-                    *(own[count] for count in ("padding", "tokens_cut", "untrainable")),
+                    *(own[count] for count in ("padding", "truncated", "untrainable")),
                     f"{own['examples_per_step']:,.1f}",
                 ]
                 for name, own in {"unpacked": result["unpacked"], **result["strategies"]}.items()

@@ -142,9 +142,8 @@ def _widest(schemas: list[pa.Schema]) -> pa.Schema:
         elif any(kind != kinds[0] for kind in kinds):
             dtypes = {numpy_type(kind.value_type) for kind in kinds}
             widest = np.result_type(*dtypes)
-            if widest.kind == "f" and all(
-                dtype.kind != "f" for dtype in dtypes
-            ):  # uint64 beside a signed type
+            # uint64 beside a signed type
+            if widest.kind == "f" and all(dtype.kind != "f" for dtype in dtypes):
                 widest = np.dtype(np.int64)
             lists = pa.large_list if any(map(pa.types.is_large_list, kinds)) else pa.list_
             kinds = [lists(pa.from_numpy_dtype(widest))]

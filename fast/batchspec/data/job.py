@@ -46,7 +46,8 @@ def _measure(part: Part, packings: Sequence[PackingOptions], stem: Path, advance
     columns = read_columns(part.table())
     np.save(f"{stem}-lengths.npy", lengths_of(columns))
     np.save(
-        f"{stem}-idle.npy", np.array([find_untrainable(columns, options) for options in packings], np.bool_)
+        f"{stem}-untrainable.npy",
+        np.array([find_untrainable(columns, options) for options in packings], np.bool_),
     )
 
 
@@ -87,7 +88,7 @@ class Job:
         total = sum(part.rows for part in parts.values())
         for low in range(0, max(total, 1), group or max(total, 1)):
             size = min(group or total, total - low)
-            lengths, idle = np.empty(size, np.int64), np.empty((len(packings), size), np.bool_)
+            lengths, is_untrainable = np.empty(size, np.int64), np.empty((len(packings), size), np.bool_)
             first = -low  # Of the part, counted from the group's.
             for stem, part in parts.items():
                 begin, end = max(first, 0), min(first + part.rows, size)
@@ -95,9 +96,9 @@ class Job:
                     own = slice(begin - first, end - first)
                     lengths[begin:end] = np.load(f"{stem}-lengths.npy", "r")[own]
                     if packings:
-                        idle[:, begin:end] = np.load(f"{stem}-idle.npy", "r")[:, own]
+                        is_untrainable[:, begin:end] = np.load(f"{stem}-untrainable.npy", "r")[:, own]
                 first += part.rows
-            yield low, lengths, idle
+            yield low, lengths, is_untrainable
 
     def require_documents(self) -> None:
         """Refuse rows that are packed already, or are pairs."""

@@ -28,7 +28,7 @@ def read(
     eos_token: str | None = None,
     text_column: str | None = None,
     chat_template: str | None = None,
-    assistant_only: bool = True,
+    assistant_only_loss: bool = True,
     columns: Sequence[str] | None = None,
     skip_bad_rows: bool = False,
 ) -> TokenStore:
@@ -49,7 +49,7 @@ def read(
             eos_token=eos_token,
             text_column=text_column,
             chat_template=chat_template,
-            assistant_only=assistant_only,
+            assistant_only_loss=assistant_only_loss,
         )
     options = ReadOptions(tokenizing=tokenizing, columns=columns, skip_bad_rows=skip_bad_rows)
     found, folder = find_files(inputs), Path(tempfile.mkdtemp(prefix="batchspec-"))
@@ -72,7 +72,7 @@ def tokenize(
     eos_token: str | None = None,
     text_column: str | None = None,
     chat_template: str | None = None,
-    assistant_only: bool = True,
+    assistant_only_loss: bool = True,
 ) -> pa.Table:
     """Tokenize examples as TRL's trainers do, in memory.
 
@@ -83,7 +83,7 @@ def tokenize(
         eos_token: The end token that is appended to plain text, if not the tokenizer's own.
         text_column: The column to tokenize, if it has another name.
         chat_template: A Jinja template, if not the tokenizer's own.
-        assistant_only: For ``messages``, write ``assistant_masks``, so that only the assistant's are targets.
+        assistant_only_loss: For ``messages``, write ``assistant_masks``, so that only the assistant's are targets.
 
     Returns:
         A table for ``TokenStore.from_arrow`` or ``datasets.Dataset``.
@@ -93,7 +93,7 @@ def tokenize(
         eos_token=eos_token,
         text_column=text_column,
         chat_template=chat_template,
-        assistant_only=assistant_only,
+        assistant_only_loss=assistant_only_loss,
     )
     rest = map(dict, examples)
     sample = list(islice(rest, SAMPLE_ROWS))

@@ -19,10 +19,10 @@ def pack_corpus(job: Job, packer: Packer, target: Target) -> dict[str, Any]:
     window, ledgers = packer.options.window, []
 
     def plans() -> Iterator[tuple[str, Rows]]:
-        for first, lengths, idle in job.measure(
+        for first, lengths, is_untrainable in job.measure(
             [packer.options], window and window * max(1, GROUP_DOCUMENTS // window)
         ):
-            plan = packer.plan_lengths(lengths, idle[0], first)
+            plan = packer.plan_lengths(lengths, is_untrainable[0], first)
             plan.documents += first
             ledgers.append(plan.ledger)
             yield "", plan

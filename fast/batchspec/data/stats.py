@@ -48,7 +48,7 @@ def padded_places(lengths: Ints, batch_size: int) -> int:
 
 
 def _unpacked(
-    lengths: Ints, max_length: int, idle: int, batch_size: int, rows_each: int = 1
+    lengths: Ints, max_length: int, untrainable: int, batch_size: int, rows_each: int = 1
 ) -> dict[str, Any]:
     kept = np.minimum(lengths, max_length)
     places, tokens = padded_places(kept, batch_size * rows_each), int(kept.sum())
@@ -56,17 +56,17 @@ def _unpacked(
         "rows": len(lengths),
         "fill": tokens / max(1, places),
         "padding": places - tokens,
-        "tokens_cut": int(lengths.sum()) - tokens,
-        "untrainable": idle,
+        "truncated": int(lengths.sum()) - tokens,
+        "untrainable": untrainable,
         "examples_per_step": float(batch_size),
     }
 
 
 def compare_layouts(
-    lengths: Ints, shuffled: Ints, options: PackingOptions, idle: Array, batch_size: int
+    lengths: Ints, shuffled: Ints, options: PackingOptions, untrainable: Array, batch_size: int
 ) -> dict[str, Any]:
-    """Padded batches of the `shuffled` lengths, beside each strategy. `idle` is for cut documents, then whole ones."""
-    unpacked = _unpacked(shuffled, options.max_length, int(idle[0].sum()), batch_size)
+    """Padded batches of `shuffled`, beside each strategy. `untrainable` is for cut documents, then whole ones."""
+    unpacked = _unpacked(shuffled, options.max_length, int(untrainable[0].sum()), batch_size)
     strategies = {}
     for strategy in STRATEGIES:
         own = replace(options, strategy=strategy)
@@ -75,8 +75,8 @@ def compare_layouts(
             "rows": len(plan),
             "fill": plan.ledger.fill,
             "padding": plan.ledger.padding,
-            "tokens_cut": plan.ledger.dropped.get("truncated", 0),
-            "untrainable": int(idle[0 if own.truncates else 1].sum()),
+            "truncated": plan.ledger.dropped.get("truncated", 0),
+            "untrainable": int(untrainable[0 if own.truncates else 1].sum()),
             "examples_per_step": batch_size * (len(lengths) - plan.ledger.documents_dropped) / len(plan),
         }
     return {"max_length": options.max_length, "unpacked": unpacked, "strategies": strategies}
@@ -86,7 +86,7 @@ def recommend(results: Sequence[dict[str, Any]], tokens: int, whole_examples: bo
     """One sentence. `whole_examples` says that documents have targets of their own, and must not be divided."""
     result, caveats = _choose(results, tokens)
     unpacked, strategies, length = result["unpacked"], result["strategies"], result["max_length"]
-    if (cut := unpacked["tokens_cut"] / tokens) > _MUCH_CUT and not whole_examples:
+    if (cut := unpacked["truncated"] / tokens) > _MUCH_CUT and not whole_examples:
         return f"Pack with bfd_split at {length:,}: it keeps the {cut:.1%} of tokens that cutting would lose."
     name = "tight" if strategies["tight"]["rows"] < 0.99 * strategies["bfd"]["rows"] else "bfd"
     gain = strategies[name]["fill"] / unpacked["fill"]
@@ -101,14 +101,12 @@ def recommend(results: Sequence[dict[str, Any]], tokens: int, whole_examples: bo
 
 def _choose(results: Sequence[dict[str, Any]], tokens: int) -> tuple[dict[str, Any], str]:
     """The shortest length that cuts little, or else the longest, and what to add about it."""
-    result = next(
-        (own for own in results if own["unpacked"]["tokens_cut"] <= _MUCH_CUT * tokens), results[-1]
-    )
-    cut, idle = result["unpacked"]["tokens_cut"] / max(1, tokens), result["unpacked"]["untrainable"]
+    result = next((own for own in results if own["unpacked"]["truncated"] <= _MUCH_CUT * tokens), results[-1])
+    cut, untrainable = result["unpacked"]["truncated"] / max(1, tokens), result["unpacked"]["untrainable"]
     caveats = (
         f"; but that length cuts {cut:.1%} of the tokens, so try a larger one" if cut > _MUCH_CUT else ""
     )
-    return result, caveats + (f"; drop the {idle:,} untrainable examples" if idle else "")
+    return result, caveats + (f"; drop the {untrainable:,} untrainable examples" if untrainable else "")
 
 
 def corpus_stats(
@@ -123,12 +121,12 @@ def corpus_stats(
         both = [
             replace(options, strategy=strategy) for options in packings for strategy in ("bfd", "bfd_split")
         ]
-        [(_, lengths, idle)] = job.measure(both)
+        [(_, lengths, untrainable)] = job.measure(both)
         if not lengths.any():
             raise InputError("the input holds no tokens. Check that it is the right file.")
         shuffled = lengths[permutation(len(lengths), 0)]
         results = [
-            compare_layouts(lengths, shuffled, options, idle[2 * at :], batch_size)
+            compare_layouts(lengths, shuffled, options, untrainable[2 * at :], batch_size)
             for at, options in enumerate(packings)
         ]
         advice = recommend(
@@ -156,8 +154,8 @@ def _pair_results(
             "truncation_mode": options.truncation_mode,
             "return_tensors": "np",
         }
-        idle = PreferenceCollator(0, **cut).screen(store, untrainable="keep")[1].untrainable  # type: ignore[arg-type]
-        unpacked = _unpacked(lengths, options.max_length, idle, batch_size, rows_each=2)
+        untrainable = PreferenceCollator(0, **cut).screen(store, untrainable="keep")[1].untrainable  # type: ignore[arg-type]
+        unpacked = _unpacked(lengths, options.max_length, untrainable, batch_size, rows_each=2)
         results.append({"max_length": options.max_length, "unpacked": unpacked, "strategies": {}})
     return lengths, results
 

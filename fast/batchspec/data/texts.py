@@ -30,7 +30,7 @@ class Tokenizing:
     eos_token: str | None = None
     text_column: str | None = None
     chat_template: str | None = None
-    assistant_only: bool = True
+    assistant_only_loss: bool = True
 
     def load(self) -> Any:
         if isinstance(self.tokenizer, str | os.PathLike):
@@ -54,7 +54,7 @@ class Text:
 
     @property
     def masked(self) -> bool:
-        return self.chat and len(self.fields) == 1 and self.how.assistant_only
+        return self.chat and len(self.fields) == 1 and self.how.assistant_only_loss
 
     @property
     def schema(self) -> pa.Schema:
@@ -198,7 +198,9 @@ def detect_text(sample: Sequence[dict[str, Any]], how: Tokenizing, where: str) -
             "instruction-tuned model, or give a template with --chat-template (in Python, chat_template)."
         )
     if shape.masked:
-        other_way = "train on every token with --no-assistant-only (in Python, assistant_only=False)"
+        other_way = (
+            "train on every token with --no-assistant-only-loss (in Python, assistant_only_loss=False)"
+        )
         check_generation_markers(how.chat_template or tokenizer.chat_template, other_way)
     if not shape.chat and not (how.eos_token or tokenizer.eos_token):
         raise OptionError("the tokenizer names no end token. Set its eos_token.")

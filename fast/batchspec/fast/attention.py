@@ -102,9 +102,8 @@ def block_mask(segments: Segments, *, block_size: int = 128, device: Any = None)
     torch, flex = require("torch", "torch"), require("torch.nn.attention.flex_attention", "torch")
     size = check_integer("block_size", block_size, None)
     batch = _as_batch(segments, device)
-    starts = torch.searchsorted(
-        batch["seq_idx"], batch["seq_idx"], out_int32=True
-    )  # Of each token's segment.
+    # Where each token's segment starts.
+    starts = torch.searchsorted(batch["seq_idx"], batch["seq_idx"], out_int32=True)
     rows, width = starts.shape
     count = -(-width // size)
     starts = torch.nn.functional.pad(starts, (0, count * size - width), value=width)

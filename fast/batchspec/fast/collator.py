@@ -107,15 +107,15 @@ class Collator(ABC):
     def _accept(self, source: Source, examples: Ints, batch: Batch, layout: Layout) -> Batch:
         self._options.check_width(layout.shape[1])
         strict = self._options.untrainable == "error"
-        lost, idle = judge(layout.verdicts, layout.shape[0] * layout.shape[1], strict, self._tally.counts)
-        if lost >= 0:
-            raise faults.image_cut(examples[lost], layout.verdicts[NEEDED, lost])
-        if idle >= 0 and strict:
-            raise faults.untrainable(examples[idle])
-        if idle >= 0 and self._tally.first_warning():
-            message = (
-                f"{faults.untrainable(examples[idle])} It is kept, and collator.ledger counts the others."
-            )
+        image_cut, untrainable = judge(
+            layout.verdicts, layout.shape[0] * layout.shape[1], strict, self._tally.counts
+        )
+        if image_cut >= 0:
+            raise faults.image_cut(examples[image_cut], layout.verdicts[NEEDED, image_cut])
+        if untrainable >= 0 and strict:
+            raise faults.untrainable(examples[untrainable])
+        if untrainable >= 0 and self._tally.first_warning():
+            message = f"{faults.untrainable(examples[untrainable])} It is kept, and collator.ledger counts the others."
             warnings.warn(message, BatchSpecWarning, stacklevel=3)
         return self._finish(renderer_of(source).deliver(batch, self._options.return_tensors))
 

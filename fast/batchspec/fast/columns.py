@@ -29,19 +29,19 @@ _BYTES_FOR_A_THREAD = 2**22
 _CHUNK_TOKENS = 2**30  # A chunk of an Arrow list holds fewer than 2^31 values.
 
 
-def gather(plan: Iterable[Sequence[Piece]], columns: Mapping[str, Any] | pa.Table) -> pa.Table:
-    """Move every column by `plan`.
+def gather(rows: Iterable[Sequence[Piece]], columns: Mapping[str, Any] | pa.Table) -> pa.Table:
+    """Move every column into `rows`.
 
     Args:
-        plan: A plan, or any rows of ``(document, start, length)``.
+        rows: A plan, or any rows of ``(document, start, length)``.
         columns: An Arrow table, or a mapping from names to Arrow arrays or sequences, with one list of values
             for each document. Arrow data is read in place. ``example_weight`` has one number for each
             document, and becomes ``seq_weights``.
 
     Returns:
-        One row for each row of the plan, with every column in its own type, and ``seq_lengths``.
+        Those rows, with every column in its own type, and ``seq_lengths``.
     """
-    return gather_table(as_rows(plan), read_columns(columns))
+    return gather_table(as_rows(rows), read_columns(columns))
 
 
 def read_columns(data: Mapping[str, Any] | pa.Table, documents: Ints | None = None) -> dict[str, Column]:

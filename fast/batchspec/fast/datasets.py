@@ -67,9 +67,8 @@ def pack_dataset(
     for key in settings:
         check_choice("a key of map_kwargs", key, _MAP_OPTIONS, "PACK-11")
     window = settings.get("batch_size")
-    if (
-        window is not None and as_integer(window) is not None and window <= 0
-    ):  # Dataset.map's ways to say "everything".
+    # Dataset.map's ways to say "everything".
+    if window is not None and as_integer(window) is not None and window <= 0:
         window = None
     threads = settings.get("num_proc")
     packer = Packer(

@@ -24,13 +24,14 @@ def find_untrainable(columns: Mapping[str, Column], options: PackingOptions) -> 
     lengths = lengths_of(columns)
     names = [name for name in _BLANKS if name in columns]
     if not names:
-        idle: Array = lengths == 1 if options.max_length > 1 or not options.truncates else lengths > 0
-        return idle
+        is_untrainable: Array = (
+            lengths == 1 if options.max_length > 1 or not options.truncates else lengths > 0
+        )
+        return is_untrainable
     kept = np.minimum(lengths, options.max_length) if options.truncates else lengths
     starts = lengths - kept if options.truncation_mode == "keep_end" else np.zeros_like(lengths)
-    found = np.ones(
-        len(lengths), np.bool_
-    )  # Labels that are no integers stop the search, and count as targets.
+    # Labels that are no integers stop the search, and count as targets.
+    found = np.ones(len(lengths), np.bool_)
     find_targets(
         np.array([columns[name].addresses for name in names]),
         np.array([KINDS.get(columns[name].dtype, OTHER) for name in names]),
@@ -61,13 +62,13 @@ class Packer:
         """The plan of the columns. `first` is the number of their first document, for messages."""
         return self.plan_lengths(lengths_of(columns), find_untrainable(columns, self.options), first)
 
-    def plan_lengths(self, lengths: Ints, idle: Array, first: int = 0) -> Plan:
-        """The plan of documents, of which those that are `idle` are untrainable."""
-        count, tokens = int(np.count_nonzero(idle)), 0
+    def plan_lengths(self, lengths: Ints, is_untrainable: Array, first: int = 0) -> Plan:
+        """The plan of documents, given which of them are untrainable."""
+        count, tokens = int(np.count_nonzero(is_untrainable)), 0
         if count and self.untrainable == "error":
-            raise faults.untrainable(first + int(np.argmax(idle)), "set untrainable to 'drop'")
+            raise faults.untrainable(first + int(np.argmax(is_untrainable)), "set untrainable to 'drop'")
         if count and self.untrainable == "drop":
-            tokens, lengths = int(lengths[idle].sum()), np.where(idle, 0, lengths)
+            tokens, lengths = int(lengths[is_untrainable].sum()), np.where(is_untrainable, 0, lengths)
         plan = plan_rows(lengths, self.options)
         plan.ledger += Ledger(tokens_in=tokens, dropped={"untrainable": tokens}, untrainable=count)
         return plan

@@ -29,18 +29,20 @@ def check_screen(data: object, untrainable: str) -> None:
 def screen(data: Any, parts: Iterable[Ints], untrainable: str) -> tuple[Any, Ledger]:
     """The examples to keep, and the ledger. `parts` are the verdicts on adjacent parts of the data."""
     verdicts = np.concatenate([np.empty((VERDICT_SIZE, 0), np.int64), *(parts if len(data) else ())], 1)
-    lost, idle = verdicts[NEEDED] > 0, verdicts[TRAINS] == 0
+    is_image_cut, is_untrainable = verdicts[NEEDED] > 0, verdicts[TRAINS] == 0
     if untrainable == "error":
-        for example in np.flatnonzero(lost | idle)[:1].tolist():
+        for example in np.flatnonzero(is_image_cut | is_untrainable)[:1].tolist():
             needed = verdicts[NEEDED, example]
             raise faults.image_cut(example, needed) if needed else faults.untrainable(example)
-    idle &= ~lost & (untrainable == "drop")
-    kept = np.flatnonzero(~(lost | idle))
+    is_untrainable &= ~is_image_cut & (untrainable == "drop")
+    kept = np.flatnonzero(~(is_image_cut | is_untrainable))
     counts = np.zeros(len(COUNTS), np.int64)
     judge(np.ascontiguousarray(verdicts[:, kept]), 0, False, counts)
     counts[COUNTS.index("padding")] = 0
     ledger = (
-        ledger_of(counts) + _dropped(verdicts, lost, "image_cut") + _dropped(verdicts, idle, "untrainable")
+        ledger_of(counts)
+        + _dropped(verdicts, is_image_cut, "image_cut")
+        + _dropped(verdicts, is_untrainable, "untrainable")
     )
     return _select(data, kept), ledger
 

@@ -8,7 +8,7 @@ import numpy as np
 from batchspec.fast.kernels import Array
 from batchspec.spec import InputError, UntrainableError, faults
 from batchspec.spec.collation import IGNORE
-from batchspec.spec.options import check_flag, check_integer
+from batchspec.spec.options import check_choice, check_flag, check_integer
 
 AnyBatch = TypeVar("AnyBatch", bound=Mapping[str, Any])
 _PER_TOKEN = ("input_ids", "labels", "shift_labels", "position_ids", "completion_mask", "seq_idx")
@@ -27,7 +27,7 @@ def validate_batch(
     *,
     max_length: int | None = None,
     padding_free: bool = False,
-    allow_untrainable: bool = False,
+    untrainable: str = "error",
 ) -> AnyBatch:
     """Return the batch if it keeps the rules that show in a batch alone, and otherwise raise an `InputError`.
 
@@ -39,19 +39,18 @@ def validate_batch(
         batch: Tensors, arrays or lists, from any collator.
         max_length: The bound on a row.
         padding_free: The bound is on each segment instead.
-        allow_untrainable: Let rows with no target pass, as evaluation's filler rows must.
+        untrainable: ``"keep"`` lets rows with no target pass, as evaluation's filler rows must.
     """
     bound = None if max_length is None else check_integer("max_length", max_length, "TRUNC-3")
     check_flag("padding_free", padding_free, "COLL-8")
+    check_choice("untrainable", untrainable, ("keep", "error"), "TRUNC-8")
     for key in ("input_ids", *["position_ids"] * padding_free):
         if batch.get(key) is None:
             raise faults.missing_column(key, batch, "COLL-14")
     columns = {key: _array(batch, key) for key in _PER_TOKEN if batch.get(key) is not None}
     shape = columns["input_ids"].shape
-    if (
-        "position_ids" in columns and columns["position_ids"].ndim == 3
-    ):  # Several axes: the text's comes first.
-        columns["position_ids"] = columns["position_ids"][0]
+    if "position_ids" in columns and columns["position_ids"].ndim == 3:
+        columns["position_ids"] = columns["position_ids"][0]  # Several axes: the text's comes first.
     for key, values in columns.items():
         if values.shape != shape or len(shape) != 2 or not values.size:
             raise InputError(
@@ -68,7 +67,7 @@ def validate_batch(
     if bound is not None and widest > bound:
         what = "a segment" if padding_free else "the batch"
         raise InputError(f"{what} is {widest} wide, past max_length={bound}. Cut before padding.", "TRUNC-2")
-    if not allow_untrainable:
+    if untrainable == "error":
         _check_targets(columns)
     return batch
 
@@ -111,9 +110,8 @@ def _check_segments(batch: Mapping[str, Any], columns: dict[str, Array]) -> int:
                     f"{np.array2string(bounds[:-1], threshold=16)}. Derive them all from the same lengths.",
                     "COLL-6",
                 )
-    return max(
-        0 if "side_ids" in batch else longest, int(positions.max()) + 1
-    )  # A shared prompt has two sides.
+    # A shared prompt has two sides.
+    return max(0 if "side_ids" in batch else longest, int(positions.max()) + 1)
 
 
 def _check_targets(columns: dict[str, Array]) -> None:
@@ -127,6 +125,6 @@ def _check_targets(columns: dict[str, Array]) -> None:
         return
     if not (trains := targets.any(axis=1)).all():
         raise UntrainableError(
-            f"row {trains.argmin()} has no target. Drop such examples before sampling, or pass allow_untrainable=True.",
+            f"row {trains.argmin()} has no target. Drop such examples before sampling, or pass untrainable='keep'.",
             "TRUNC-8",
         )

@@ -153,8 +153,8 @@ class VisionSFTCollator(VisionCollator):
             return_tensors=return_tensors,
         )
         super().__init__(processing, tokens)
-        self._completion_only = check_flag("completion_only_loss", completion_only_loss, "COLL-2")
-        self._assistant_only = check_flag("assistant_only_loss", assistant_only_loss, "COLL-2")
+        self._completion_only_loss = check_flag("completion_only_loss", completion_only_loss, "COLL-2")
+        self._assistant_only_loss = check_flag("assistant_only_loss", assistant_only_loss, "COLL-2")
         if assistant_only_loss:
             check_generation_markers(processor.chat_template, "leave assistant_only_loss off")
         self._config = config
@@ -205,18 +205,18 @@ class VisionSFTCollator(VisionCollator):
             first = next(
                 (key for key in ("messages", "text", "prompt") if example.get(key) is not None), "messages"
             )
-            if self._assistant_only and first != "messages":
+            if self._assistant_only_loss and first != "messages":
                 raise InputError(
                     f"example {index} has no 'messages', which assistant_only_loss needs.", "COLL-2"
                 )
             rendered.append(
                 self._processing.render(index, example, first, ["completion"] * (first == "prompt"))
             )
-        tokenized, images = self._processing.process(rendered, self._assistant_only)
+        tokenized, images = self._processing.process(rendered, self._assistant_only_loss)
         types = [name for name in TOKEN_TYPES if name in tokenized[0]]
         for example, text in zip(tokenized, rendered):
             completion = self._processing.encode("".join(text.completions))
-            prompt = len(example["input_ids"]) if text.completions and self._completion_only else 0
+            prompt = len(example["input_ids"]) if text.completions and self._completion_only_loss else 0
             example |= {name: _types(example, name, len(completion)) for name in TOKEN_TYPES}
             example["input_ids"] = np.concatenate([example["input_ids"], completion])
             example["image_count"] = len(text.images)

@@ -76,9 +76,8 @@ class _Run:
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
-            curve.append(
-                {"tokens": collator.ledger.tokens_out, "loss": loss.item()}
-            )  # It waits for the device.
+            # It waits for the device.
+            curve.append({"tokens": collator.ledger.tokens_out, "loss": loss.item()})
             advance(1)
         seconds, ledger = time.perf_counter() - began, collator.ledger
         return {

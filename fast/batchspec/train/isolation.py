@@ -10,10 +10,11 @@ from batchspec.fast import SFTCollator, TokenStore
 
 _BEFORE, _PROBE = 9, 7
 _LEAK = 0.01
+# By the bytes of the model's type. Half precision rounds differently at another shape.
 _DRIFT = {
     4: 0.01,
     2: 0.5,
-}  # By the bytes of the model's type. Half precision rounds differently at another shape.
+}
 
 
 @dataclass(frozen=True)

@@ -43,13 +43,13 @@ def load_model(
     name: str,
     *,
     tiny: bool = False,
-    attention: str | None = None,
+    attn_implementation: str | None = None,
     dtype: str = "float32",
     device: str | None = None,
 ) -> Any:
     """A model by name or folder. With `tiny`, only its configuration is read, and `name` may be a model type."""
     options = {
-        "attn_implementation": attention,
+        "attn_implementation": attn_implementation,
         "dtype": getattr(torch, check_choice("dtype", dtype, DTYPES, None)),
     }
     where = check_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -93,7 +93,7 @@ def without_spent_masks(trainer: Any, dataset: Any) -> Any:
     )
 
 
-def as_store(trainer: Any, dataset: Any) -> TokenStore:
+def store_of(trainer: Any, dataset: Any) -> TokenStore:
     """A trainer's data set as a store of documents."""
     if not hasattr(dataset, "__len__"):
         raise InputError(

@@ -15,7 +15,7 @@ from batchspec.spec.collation import POLICIES
 from batchspec.spec.options import PackingOptions, check_choice, check_flag
 from batchspec.train.hooks import Feed, attach
 from batchspec.train.isolation import check_model
-from batchspec.train.settings import as_store, check_settings, find_pad_token, is_a, without_spent_masks
+from batchspec.train.settings import check_settings, find_pad_token, is_a, store_of, without_spent_masks
 
 AnyTrainer = TypeVar("AnyTrainer")
 
@@ -41,7 +41,7 @@ def _evaluation(
     trainer: Any, options: PackingOptions, packed: bool, collator: SFTCollator, dataset: Any
 ) -> Feed:
     """Every piece of the data once, packed or one in each row. Both give the same loss."""
-    store, size = as_store(trainer, dataset), trainer.args.per_device_eval_batch_size
+    store, size = store_of(trainer, dataset), trainer.args.per_device_eval_batch_size
     rank, world_size = _ranks(trainer).values()
     cutting: dict[str, Any] = {"strategy": options.strategy, "truncation_mode": options.truncation_mode}
     if packed:
@@ -94,7 +94,7 @@ def use_packing(
     check_choice("untrainable", untrainable, POLICIES, "TRUNC-9")
     packed = eval_packing is None or check_flag("eval_packing", eval_packing, None)
     check_settings(own, sampled=True)
-    pad, store, dropped = find_pad_token(own, pad_token_id), as_store(own, own.train_dataset), Ledger()
+    pad, store, dropped = find_pad_token(own, pad_token_id), store_of(own, own.train_dataset), Ledger()
     if untrainable != "keep":
         judge = SFTCollator(
             pad, max_length=max_length if options.truncates else None, truncation_mode=truncation_mode
@@ -154,7 +154,7 @@ def use_decomposition(
     own: Any = trainer
     packed = eval_packing is not None and check_flag("eval_packing", eval_packing, None)
     check_settings(own, sampled=True)
-    pad, store = find_pad_token(own, pad_token_id), as_store(own, own.train_dataset)
+    pad, store = find_pad_token(own, pad_token_id), store_of(own, own.train_dataset)
     options = {
         "seed": _seed(own),
         **options,

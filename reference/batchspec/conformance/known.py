@@ -23,7 +23,7 @@ def read_known(path: str | os.PathLike[str]) -> dict[str, dict[str, Any]]:
             Case(**entry.get("case", {"input": None}))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"{path} is not a file of known failures ({error}). Write one with batchspec check --update-known."
+            f"{path} is not a file of known failures ({error}). Write one with batchspec check --update-known-failures."
         ) from None
     return entries
 

@@ -17,7 +17,7 @@ from batchspec.spec.errors import require
 from batchspec.spec.options import check_choice, check_integer
 
 KnownFailures = str | os.PathLike[str] | None
-EXAMPLES = 25
+CASES = 25
 _LONGEST_SNIPPET = 2000
 
 
@@ -25,13 +25,13 @@ class Run:
     """An adapter's checks at one level."""
 
     def __init__(
-        self, adapter: Any, level: str, known_failures: KnownFailures, seed: int, examples: int
+        self, adapter: Any, level: str, known_failures: KnownFailures, seed: int, cases: int
     ) -> None:
         self.level, self.checks = level, checks(level)
         self.known = {} if known_failures is None else read_known(known_failures)
         loaded, self.name = load_adapter(adapter)
         self.search = Search(
-            loaded, check_integer("seed", seed, None, low=0), check_integer("examples", examples, None)
+            loaded, check_integer("seed", seed, None, low=0), check_integer("cases", cases, None)
         )
 
     def result(self, check: Check, case: dict[str, Any] | None = None) -> Result:
@@ -69,7 +69,7 @@ def check(
     level: str = "safe",
     known_failures: KnownFailures = None,
     seed: int = 0,
-    examples: int = EXAMPLES,
+    cases: int = CASES,
 ) -> Report:
     """Check an implementation against the contract.
 
@@ -80,9 +80,9 @@ def check(
             very results.
         known_failures: A file of checks that are known to fail.
         seed: It decides the search.
-        examples: How many inputs are drawn for each scenario.
+        cases: How many inputs are drawn for each scenario.
     """
-    run = Run(adapter, level, known_failures, seed, examples)
+    run = Run(adapter, level, known_failures, seed, cases)
     results = [run.result(own) for own in run.checks.values()]
     unsupported = {result.check for result in results if result.status == UNSUPPORTED}
     stale = [name for name in run.known if name in unsupported or name not in checks("exact")]
@@ -93,7 +93,7 @@ def check(
 
 def reproduce(adapter: Any, check: str, case: dict[str, Any] | None = None, *, level: str = "safe") -> None:
     """Run one check, beginning with `case`. Raises AssertionError unless it passes."""
-    run = Run(adapter, level, None, 0, EXAMPLES)
+    run = Run(adapter, level, None, 0, CASES)
     result = run.result(run.checks[check_choice("check", check, run.checks, None)], case)
     if result.status != PASSED:
         raise AssertionError(str(result))
@@ -105,7 +105,7 @@ def parametrize_with_checks(
     level: str = "safe",
     known_failures: KnownFailures = None,
     seed: int = 0,
-    examples: int = EXAMPLES,
+    cases: int = CASES,
 ) -> Any:
     """A pytest decorator that makes one test of each check. The arguments are those of `check`.
 
@@ -113,7 +113,7 @@ def parametrize_with_checks(
     expected failure, and one more test fails if nothing was supported.
     """
     pytest = require("pytest", "conformance")
-    run = Run(adapter, level, known_failures, seed, examples)
+    run = Run(adapter, level, known_failures, seed, cases)
 
     def one(own: Check) -> None:
         result = run.result(own)

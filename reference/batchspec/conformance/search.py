@@ -26,7 +26,7 @@ class Search:
 
     adapter: Any
     seed: int
-    examples: int
+    cases: int
     _cases: dict[Scenario, list[Case]] = field(default_factory=dict)
     _trials: dict[tuple[str, str], Trial] = field(default_factory=dict)
 
@@ -72,7 +72,7 @@ class Search:
         if scenario.search is not None:
             quiet = settings(
                 settings.get_profile("default"),
-                max_examples=self.examples,
+                max_examples=self.cases,
                 database=None,
                 deadline=None,
                 phases=[Phase.generate, Phase.shrink],

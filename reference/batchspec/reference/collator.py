@@ -60,27 +60,27 @@ class Collator(ABC):
     """The base of the collators. They build new lists, and never change an example (COLL-13)."""
 
     def __init__(self, options: CollatorOptions) -> None:
-        self.options = options
+        self._options = options
         self.ledger = Ledger()
 
     @abstractmethod
-    def collate(self, examples: Numbered) -> tuple[Batch, Grid, list[Verdict]]:
+    def _collate(self, examples: Numbered) -> tuple[Batch, Grid, list[Verdict]]:
         """The batch, and the verdict on each example."""
 
     def __call__(self, examples: Iterable[Example]) -> Batch:
-        return self.accept(*self.collate(not_empty(list(enumerate(examples)))))
+        return self._accept(*self._collate(not_empty(list(enumerate(examples)))))
 
     def gather(self, store: TokenStore, indices: Iterable[int]) -> Batch:
-        return self.accept(*self.collate(not_empty([(index, store.example(index)) for index in indices])))
+        return self._accept(*self._collate(not_empty([(index, store._example(index)) for index in indices])))
 
-    def accept(self, batch: Batch, grid: Grid, verdicts: list[Verdict]) -> Batch:
+    def _accept(self, batch: Batch, grid: Grid, verdicts: list[Verdict]) -> Batch:
         """COLL-16, VIS-3, TRUNC-8."""
-        self.options.check_width(len(grid[0]))
+        self._options.check_width(len(grid[0]))
         for verdict in verdicts:
             if verdict.needed is not None:
                 raise faults.image_cut(verdict.example, verdict.needed)
         untrainable = [verdict.example for verdict in verdicts if verdict.untrainable]
-        if untrainable and self.options.untrainable == "error":
+        if untrainable and self._options.untrainable == "error":
             raise faults.untrainable(untrainable[0])
         if untrainable and not self.ledger.untrainable:
             warnings.warn(str(faults.untrainable(untrainable[0])), BatchSpecWarning, stacklevel=3)
@@ -92,7 +92,7 @@ class Collator(ABC):
         """TRUNC-9, VIS-3: the examples to train on, and what collating them will keep."""
         check_choice("untrainable", untrainable, POLICIES, "TRUNC-9")
         kept, ledger = TokenStore() if isinstance(data, TokenStore) else [], Ledger()
-        for verdict in self.collate(list(enumerate(data)))[2] if data else []:
+        for verdict in self._collate(list(enumerate(data)))[2] if data else []:
             if verdict.needed is not None and untrainable == "error":
                 raise faults.image_cut(verdict.example, verdict.needed)
             if verdict.untrainable and untrainable == "error":

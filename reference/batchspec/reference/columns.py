@@ -10,12 +10,12 @@ from batchspec.spec.results import Piece
 Columns = Mapping[str, Sequence[Any]]
 
 
-def gather(plan: Iterable[list[Piece]], columns: Columns) -> dict[str, list[list[Any]]]:
+def gather(rows: Iterable[list[Piece]], columns: Columns) -> dict[str, list[list[Any]]]:
     """PACK-10, PACK-4, COLL-19: the rows of every column, and their ``seq_lengths``."""
     weights = columns.get("example_weight")
     columns = {name: documents for name, documents in columns.items() if name != "example_weight"}
     lengths = column_lengths(columns)
-    rows = list(plan)
+    rows = list(rows)
     for row in rows:
         for piece in row:
             check_piece(piece, lengths)

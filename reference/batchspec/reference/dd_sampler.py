@@ -59,7 +59,7 @@ class DDSampler(DDSamplerBase[Rows], ListSampler):
         return drawn
 
     def _share(self, step: int, part: int, parts: int) -> Rows:
-        return super()._share(step, part, parts).of_decomposition(self._options.next_token)
+        return super()._share(step, part, parts)._of_decomposition(self._options.next_token)
 
     def step_lengths(self) -> list[int]:
         """The length of the rows at each step of the current epoch."""

@@ -30,7 +30,7 @@ def decompose(
                 rows.append([(document, start, size)])
                 start += size
         dropped["tail"] += length - start
-    return Plan(rows, account(lengths, rows, dropped, padding=0), len(rows)).of_decomposition(next_token)
+    return Plan(rows, account(lengths, rows, dropped, padding=0), len(rows))._of_decomposition(next_token)
 
 
 def average_lengths(rows: Iterable[list[Piece]] | Mapping[int, int] | str) -> Averages:

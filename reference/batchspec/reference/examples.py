@@ -88,8 +88,9 @@ def without_padding(index: int, tokens: list[Token]) -> list[Token]:
 def segment_numbers(index: int, seq_lengths: Any, tokens: int) -> list[int]:
     """COLL-14: the segment of each token."""
     lengths = as_python(seq_lengths)
-    sound = isinstance(lengths, Sequence) and all(is_sound("seq_lengths", length) for length in lengths)
-    if not sound or sum(lengths) != tokens:
+    if not isinstance(lengths, Sequence) or isinstance(lengths, str):
+        raise faults.not_a_list(index, "seq_lengths", lengths, "COLL-14")
+    if not all(is_sound("seq_lengths", length) for length in lengths) or sum(lengths) != tokens:
         raise faults.bad_segments(index, lengths, tokens)
     return [segment for segment, length in enumerate(lengths) for _ in range(length)]
 

@@ -26,11 +26,8 @@ def plan_packing(
     options.check_images(counts, len(lengths))
 
     multiple = options.segment_multiple or 1
-    padded = []
-    for documents in windows(
-        [-(-length // multiple) * multiple for length in lengths], options.window
-    ):  # PACK-16
-        padded += pack_window(documents, options, counts)
+    sizes = [length + -length % multiple for length in lengths]  # PACK-16
+    padded = [row for own in windows(sizes, options.window) for row in pack_window(own, options, counts)]
     rows = [[unpadded(piece, lengths, options) for piece in row] for row in padded]
 
     tokens_out = sum(length for row in rows for _, _, length in row)
@@ -65,6 +62,7 @@ def windows(lengths: list[int], window: int | None) -> list[list[Piece]]:
 def pack_window(
     documents: list[Piece], options: PackingOptions, images: list[int] | None
 ) -> list[list[Piece]]:
+    """The rows of one window's documents."""
     if options.strategy == "wrapped":
         return wrap(documents, options.max_length)
     if options.strategy == "bfd_split":
@@ -76,12 +74,15 @@ def pack_window(
             pieces, options.max_length, lambda row: sum(images[own[0]] for own in row) <= cap
         )
     rows = best_fit_decreasing(pieces, options.max_length)
-    if options.strategy == "tight" and 10_000 * len(rows) > 10_001 * lower_bound(
-        rows, options.max_length
-    ):  # PACK-14
-        filled, rest = fill_rows(pieces, options.max_length)
-        return min(rows, filled + best_fit_decreasing(rest, options.max_length), key=len)
-    return rows
+    return tighten(rows, pieces, options.max_length) if options.strategy == "tight" else rows
+
+
+def tighten(rows: list[list[Piece]], pieces: list[Piece], max_length: int) -> list[list[Piece]]:
+    """PACK-14: the rows of best fit, unless they are 0.01% over the bound and a search finds fewer."""
+    if 10_000 * len(rows) <= 10_001 * lower_bound(rows, max_length):
+        return rows
+    filled, rest = fill_rows(pieces, max_length)
+    return min(rows, filled + best_fit_decreasing(rest, max_length), key=len)
 
 
 def truncate(piece: Piece, max_length: int, truncation_mode: str) -> Piece:

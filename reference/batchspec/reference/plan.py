@@ -15,7 +15,7 @@ class Rows(list[list[Piece]]):
     decomposed = False
     next_token = False
 
-    def of_decomposition(self, next_token: bool) -> Self:
+    def _of_decomposition(self, next_token: bool) -> Self:
         """DD-11: mark the rows, so that a collator lays them out as buckets."""
         self.decomposed, self.next_token = True, next_token
         return self

@@ -73,25 +73,25 @@ class PreferenceCollator(Collator):
                 raise faults.partial_pair(piece)
         return self.gather(store, [index for index, _, _ in pieces])
 
-    def collate(self, examples: Numbered) -> tuple[Batch, Grid, list[Verdict]]:
-        keys = common_keys(dict(examples), preference_keys(self.options))
+    def _collate(self, examples: Numbered) -> tuple[Batch, Grid, list[Verdict]]:
+        keys = common_keys(dict(examples), preference_keys(self._options))
         form = preference_form(keys)
-        self.options.check_form(form)
+        self._options.check_form(form)
         if "image_spans" in keys:
-            self.options.check_vision()
-        batch, grid, verdicts = self.make_batch(examples, form)
+            self._options.check_vision()
+        batch, grid, verdicts = self._make_batch(examples, form)
         if form is UNPAIRED and "KL_completion_ids" in keys:
-            batch |= {f"KL_{key}": value for key, value in self.make_batch(examples, MISMATCHED)[0].items()}
+            batch |= {f"KL_{key}": value for key, value in self._make_batch(examples, MISMATCHED)[0].items()}
         for key in form.numbers:
             if key in keys:
                 batch[key] = [read_number(index, example, key) for index, example in examples]
         return batch, grid, verdicts
 
-    def make_batch(self, examples: Numbered, form: PreferenceForm) -> tuple[Batch, Grid, list[Verdict]]:
-        options, pairs = self.options, len(examples)
+    def _make_batch(self, examples: Numbered, form: PreferenceForm) -> tuple[Batch, Grid, list[Verdict]]:
+        options, pairs = self._options, len(examples)
         cut_examples, verdicts = [], []
         for number, (index, example) in enumerate(examples):
-            whole = self.read_sides(index, example, form)
+            whole = self._read_sides(index, example, form)
             kept = [
                 [replace(token, side=side * pairs + number if token.completion else -1) for token in tokens]
                 for side, tokens in enumerate(cut_sides(whole, options))
@@ -111,22 +111,18 @@ class PreferenceCollator(Collator):
             batch["completion_mask"] = layout.column(grid, lambda token: int(token.completion), 0)
         if not options.padding_free:
             return batch | layout.attention_mask(grid), grid, verdicts
-        batch |= {
-            "side_ids": layout.column(grid, lambda token: token.side, -1),
-            "num_pairs": pairs,
-        }  # COLL-17
-        batch |= layout.boundaries(grid)
-        if options.share_prompt:
-            batch = {key: batch[key] for key in batch if not key.endswith(("_q", "_k"))} | layout.shared_mask(
-                grid[0]
-            )
+        batch["side_ids"] = layout.column(grid, lambda token: token.side, -1)  # COLL-17
+        batch |= {"num_pairs": pairs, **layout.boundaries(grid)}
+        if options.share_prompt:  # COLL-18
+            batch = {key: batch[key] for key in batch if not key.endswith(("_q", "_k"))}
+            batch |= layout.shared_mask(grid[0])
         return batch, grid, verdicts
 
-    def read_sides(self, index: int, example: Example, form: PreferenceForm) -> list[list[Token]]:
+    def _read_sides(self, index: int, example: Example, form: PreferenceForm) -> list[list[Token]]:
         """The prompt joined to each completion."""
 
         def read(part: str) -> list[Token]:
-            names = {column: f"{part}_{column}" for column in self.options.extra_columns}
+            names = {column: f"{part}_{column}" for column in self._options.extra_columns}
             return read_tokens(index, example, {"input_ids": f"{part}_ids", **names})
 
         prompt = read("prompt") if form.prompt else []

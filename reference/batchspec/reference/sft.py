@@ -68,18 +68,18 @@ class SFTCollator(Collator):
             )
         )
 
-    def collate(self, examples: Numbered) -> tuple[Batch, Grid, list[Verdict]]:
-        tokens = self.read(examples)
-        packed = self.options.padding_free or examples[0][1].get("seq_lengths") is not None
-        batch, grid, verdicts = self.make_batch(
+    def _collate(self, examples: Numbered) -> tuple[Batch, Grid, list[Verdict]]:
+        tokens = self._read(examples)
+        packed = self._options.padding_free or examples[0][1].get("seq_lengths") is not None
+        batch, grid, verdicts = self._make_batch(
             [[(index, tokens[index], tokens[index])] for index, _ in examples], packed
         )
-        return batch | self.weigh(batch, grid, examples[0][1]), grid, verdicts
+        return batch | self._weigh(batch, grid, examples[0][1]), grid, verdicts
 
     def gather_rows(self, store: TokenStore, rows: Iterable[list[Piece]]) -> Batch:
         """COLL-15, VIS-6, DD-11."""
         decomposed, next_token = getattr(rows, "decomposed", False), getattr(rows, "next_token", False)
-        tokens = self.read(list(enumerate(store)))
+        tokens = self._read(list(enumerate(store)))
         if decomposed and any(store[0].get(key) is not None for key in ("seq_lengths", "image_spans")):
             raise faults.not_plain()
         if next_token:
@@ -96,17 +96,17 @@ class SFTCollator(Collator):
         if not parts:
             raise faults.empty_batch()
 
-        dense = decomposed and not self.options.padding_free
-        batch, grid, verdicts = self.make_batch(parts, packed=not dense)
+        dense = decomposed and not self._options.padding_free
+        batch, grid, verdicts = self._make_batch(parts, packed=not dense)
         if dense:
             batch = {key: batch[key] for key in batch if key != "attention_mask"} | layout.positions(grid)
         if next_token:
             batch["shift_labels"] = layout.column(grid, next_label, IGNORE)
-        return self.accept(batch | self.weigh(batch, grid, store[0] if store else {}), grid, verdicts)
+        return self._accept(batch | self._weigh(batch, grid, store[0] if store else {}), grid, verdicts)
 
-    def weigh(self, batch: Batch, grid: Grid, example: Example) -> Batch:
+    def _weigh(self, batch: Batch, grid: Grid, example: Example) -> Batch:
         """COLL-19."""
-        if self.options.weighting is None and all(example.get(key) is None for key in WEIGHTS):
+        if self._options.weighting is None and all(example.get(key) is None for key in WEIGHTS):
             return {}
         shifted = "shift_labels" in batch
         rows = [
@@ -122,41 +122,41 @@ class SFTCollator(Collator):
             if cell.token is None or cell not in targets:
                 return 0.0
             return float32(
-                cell.token.weight / (counts[cell.segment] if self.options.weighting == "example" else 1)
+                cell.token.weight / (counts[cell.segment] if self._options.weighting == "example" else 1)
             )
 
         return {"loss_weights": [list(map(weight, cells)) for cells in grid]}
 
-    def read(self, examples: Numbered) -> dict[int, list[Token]]:
-        extra = list(self.options.extra_columns)
+    def _read(self, examples: Numbered) -> dict[int, list[Token]]:
+        extra = list(self._options.extra_columns)
         keys = common_keys(
             dict(examples), ["input_ids", *OPTIONAL, *extra, *WEIGHTS, "seq_lengths", "image_spans"]
         )
         if "image_spans" in keys:
-            self.options.check_vision()
+            self._options.check_vision()
         columns = ["input_ids", *(key for key in OPTIONAL if key in keys), *extra]
         return {index: read_example(index, example, columns) for index, example in examples}
 
-    def make_batch(self, rows: list[list[Part]], packed: bool) -> tuple[Batch, Grid, list[Verdict]]:
+    def _make_batch(self, rows: list[list[Part]], packed: bool) -> tuple[Batch, Grid, list[Verdict]]:
         segment_rows: list[list[Segment]] = []
         verdicts = []
         for row in rows:
             segment_rows.append([])
-            for (index, whole, offered), kept in zip(row, cut_row(row, self.options)):
+            for (index, whole, offered), kept in zip(row, cut_row(row, self._options)):
                 segments = [list(tokens) for _, tokens in groupby(kept, lambda token: token.segment)]
                 segment_rows[-1] += segments
                 needed = needed_for_images(whole, kept)
                 verdicts.append(Verdict(index, len(offered), len(kept), not has_target(segments), needed))
 
-        grid = layout.lay_out(segment_rows, self.options)
-        batch = layout.token_columns(grid, self.options)
+        grid = layout.lay_out(segment_rows, self._options)
+        batch = layout.token_columns(grid, self._options)
         batch["labels"] = layout.column(grid, label, IGNORE)
         if packed:
             for cells, labels in zip(grid, batch["labels"]):
                 for at, cell in enumerate(cells):
                     if cell.position == 0:  # COLL-5
                         labels[at] = IGNORE
-            if self.options.segment_multiple is not None:
+            if self._options.segment_multiple is not None:
                 batch |= layout.unpadded_boundaries(grid)
         return batch | (layout.boundaries(grid) if packed else layout.attention_mask(grid)), grid, verdicts
 

@@ -25,7 +25,7 @@ class TokenStore(list[Example]):
         """The tokens of each example: of all its rows, if it makes several."""
         return [length_of(example) for example in self]
 
-    def example(self, index: int) -> Example:
+    def _example(self, index: int) -> Example:
         if as_integer(index) is None or not 0 <= index < len(self):
             raise faults.bad_index(as_python(index), len(self))
         return self[index]

@@ -43,7 +43,7 @@ def mixture_tokens(mixture: str | Mapping[int, int]) -> dict[int, int]:
     if isinstance(mixture, str):
         return PRESETS[check_choice("mixture", mixture, PRESETS, "DD-6")]
     return {
-        check_integer("a length", length, "DD-6"): check_integer("a count of tokens", tokens, "DD-6", low=0)
+        check_integer("length", length, "DD-6"): check_integer(f"mixture[{length}]", tokens, "DD-6", low=0)
         for length, tokens in mixture.items()
     }
 

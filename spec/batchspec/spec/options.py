@@ -36,7 +36,8 @@ def check_integer(name: str, value: object, rule: str | None, low: int = 1, high
     """Return the option as an ``int`` from `low` to `high`."""
     number = as_integer(value)
     if number is None or not low <= number <= high:
-        bounds = f"of {low} or more" if high == MAX_INT64 else f"from {low} to {high}"
+        open_ended = high == MAX_INT64 and (number is None or number < low)
+        bounds = f"of {low} or more" if open_ended else f"from {low} to {high}"
         raise OptionError(f"{name}={value!r} is not allowed. Use an integer {bounds}.", rule)
     return number
 
@@ -45,7 +46,10 @@ def check_choice(name: str, value: object, choices: Collection[str], rule: str |
     """Return the option if it is one of `choices`; otherwise suggest the nearest."""
     if isinstance(value, str) and value in choices:
         return value
-    nearest = difflib.get_close_matches(str(value).lower(), choices, n=1, cutoff=0.5)
+    text = str(value).lower()
+    nearest = difflib.get_close_matches(text, choices) or [
+        choice for choice in choices if choice.endswith(f"_{text}")
+    ]
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise OptionError(f"{name}={value!r} is unknown.{hint} Use one of {', '.join(map(repr, choices))}.", rule)
 

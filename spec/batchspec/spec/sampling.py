@@ -121,11 +121,12 @@ class Sampler(ABC, Generic[Step]):
                 "STEP-4",
             )
         epoch, step = as_integer(state.get("epoch")), as_integer(state.get("next_step"))
-        if epoch is None or step is None or not (0 <= epoch < 2**63 and 0 <= step <= self.num_steps):
+        within = state.get("within_step")
+        last = self.num_steps if within is None else self.num_steps - 1
+        if epoch is None or step is None or not (0 <= epoch < 2**63 and 0 <= step <= last):
             raise StateError(
                 "the state's epoch or next_step is damaged. Load an earlier checkpoint.", "STEP-3"
             )
-        within = state.get("within_step")
         if within is not None and within not in (
             [done, self.micro_batches, self.world_size] for done in range(1, self.micro_batches)
         ):

@@ -33,9 +33,8 @@ def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Blo
         buffers = [
             buffer for column in batch.columns for buffer in column.buffers() if buffer and buffer.size
         ]
-        mapped = all(
-            0 <= buffer.address - whole.address < whole.size for buffer in buffers
-        )  # Not if compressed.
+        # Compressed buffers are copies.
+        mapped = all(0 <= buffer.address - whole.address < whole.size for buffer in buffers)
         yield TableBlock(pa.Table.from_batches([batch]), source.name, first, size, mapped)
         first += len(batch)
 

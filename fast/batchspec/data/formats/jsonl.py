@@ -53,9 +53,8 @@ def parse_record(text: bytes) -> dict[str, Any] | BadRow:
     if too_deep(text):
         return BadRow(TOO_DEEP)
     try:
-        record = DECODER.decode(
-            text.decode("utf-8-sig")
-        )  # Files that were joined keep their byte-order marks.
+        # Files that were joined keep their byte-order marks.
+        record = DECODER.decode(text.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         return BadRow(f"its byte {error.start + 1} is not UTF-8, so save the file as UTF-8")
     except json.JSONDecodeError as error:

@@ -73,8 +73,9 @@ def choose_layer(device: torch.device, fused: bool | None) -> Expand:
         raise OptionError(
             "fused=True needs Triton, which comes with torch's CUDA builds for Linux. Leave fused out."
         )
-    from batchspec.fast.device import triton_kernel
+    from batchspec.fast.device import fused as launcher
+    from batchspec.fast.device.triton_kernel import INTERPRETED
 
-    if device.type != "cuda" and not triton_kernel.INTERPRETED:
+    if device.type != "cuda" and not INTERPRETED:
         raise OptionError("fused=True needs a CUDA device, or TRITON_INTERPRET=1. Leave fused out.")
-    return triton_kernel.expand
+    return launcher.expand
