@@ -21,8 +21,10 @@ TESTS = [
     *(f"tests/fast/test_{name}.py" for name in ("packing", "columns", "collators", "randomness")),
     *(f"tests/fast/test_{name}.py" for name in ("decomposition", "packed_sampler", "sampling")),
 ]
-# These never meet the reference, or need processes of their own.
-LEFT_OUT = "loader or gloo or memory_follows or draws_follow or rise_or_fall or even_out or reads_like"
+# These never meet the reference, need processes of their own, or would see mutmut's frames on the stack.
+LEFT_OUT = (
+    "loader or gloo or memory_follows or draws_follow or rise_or_fall or even_out or reads_like or points_at"
+)
 CONFIGURATION = f"""
 [tool.pytest.ini_options]
 addopts = "--import-mode=importlib"

@@ -203,11 +203,17 @@ def test_one_warning_and_a_running_ledger(backend):
     with pytest.warns(BatchSpecWarning, match="example 1 is untrainable") as caught:
         for _ in range(3):
             collator([{"input_ids": [1, 2, 3]}, {"input_ids": [4]}])
-    assert [warning.filename for warning in caught] == [__file__]
+    assert len(caught) == 1
     assert (collator.ledger.untrainable, collator.ledger.dropped) == (3, {"truncated": 3})
     twin = pickle.loads(pickle.dumps(collator))
     twin([{"input_ids": [1, 2]}])
     assert (collator.ledger.documents_in, twin.ledger.documents_in) == (6, 7)
+
+
+def test_the_warning_points_at_the_caller(backend):
+    with pytest.warns(BatchSpecWarning) as caught:
+        backend.SFTCollator(0)([{"input_ids": [4]}])
+    assert caught[0].filename == __file__
 
 
 GOOD = {"input_ids": [1, 2]}

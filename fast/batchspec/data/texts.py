@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -64,6 +65,11 @@ class Text:
         weight = [(WEIGHT, pa.float64())] * self.weighted
         return pa.schema([("input_ids", _IDS), *((name, _MASK) for name in masks), *weight])
 
+    @cached_property
+    def _end_token(self) -> Any:
+        """A tokenizer takes longer to give it than a row takes to check."""
+        return self.how.eos_token or self.how.load().eos_token
+
     def check(self, record: dict[str, Any]) -> tuple[Any, float]:
         """What `convert` needs of a row. Raises `BadRow`."""
         return self._render(record), check_weight(record) if self.weighted else 1.0
@@ -82,7 +88,7 @@ class Text:
         """The texts to encode: the prompt, and then the prompt with each completion."""
         first, *others = (_field(record, name, list if self.chat else str) for name in self.fields)
         if not self.chat:
-            end = self.how.eos_token or self.how.load().eos_token
+            end = self._end_token
             wholes = [first + other.removesuffix(end) + end for other in others]
             return [first, *wholes] if others else [first.removesuffix(end) + end]
         try:

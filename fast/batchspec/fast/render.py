@@ -1,5 +1,7 @@
 """Writing a batch on the host."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from batchspec.fast.kernels import Array, Ints, read
@@ -21,13 +23,19 @@ class HostRenderer:
         """The per-token outputs. It also notes in the layout's verdicts what only the tokens can tell."""
         runs, shape = layout.runs, layout.shape
         size = shape[0] * shape[1]
-        flat = {}
+        # One block, which the allocator hands out again for the next batch. Several would go back to the
+        # system, and faulting their pages in again takes longer than filling them.
+        count = len(recipe.outputs) + len(recipe.derived) + (recipe.labels is not None) * (1 + recipe.shift)
+        blank: Iterator[Array] = iter(np.empty((count, size), np.int64))
+        flat: dict[str, Array] = {}
+        out: Array
         for name, sources, padding in recipe.outputs:
-            allowed = read.IDS if name == "input_ids" else read.ANY
-            flat[name] = self._read(runs, size, sources, padding, allowed)
+            flat[name] = out = (
+                next(blank).view(np.float32)[:size] if isinstance(padding, float) else next(blank)
+            )
+            self._read(runs, sources, padding, read.IDS if name == "input_ids" else read.ANY, 0, out)
         for name in recipe.derived:
-            out: Array = np.empty(size, np.int32 if name == "seq_idx" else np.int64)
-            flat[name] = out
+            flat[name] = out = next(blank).view(np.int32)[:size] if name == "seq_idx" else next(blank)
             if name == "position_ids":
                 fill.fill_positions(runs, out)
             elif name == "seq_idx":
@@ -38,14 +46,15 @@ class HostRenderer:
                 fill.fill_mask(runs, out, COMPLETION if name == "completion_mask" else 0)
         if recipe.labels is not None:
             for shift in range(1 + recipe.shift):
+                labels = next(blank)
                 if recipe.labels == "input_ids" and not shift:
-                    labels = np.empty(size, np.int64)
                     fill.copy_tokens(runs, flat["input_ids"], IGNORE, labels)
                 else:
                     allowed = read.LABELS if recipe.labels == "labels" else read.IDS
-                    labels = self._read(runs, size, (recipe.labels,), IGNORE, allowed, shift)
+                    self._read(runs, (recipe.labels,), IGNORE, allowed, shift, labels)
                 for mask in recipe.masks:
-                    fill.apply_mask(labels, self._read(runs, size, (mask,), 0, read.MASK, shift), IGNORE)
+                    self._read(runs, (mask,), 0, read.MASK, shift, kept := np.empty(size, np.int64))
+                    fill.apply_mask(labels, kept, IGNORE)
                 fill.finish_labels(runs, labels, IGNORE, recipe.mask_first, shift == 1, layout.verdicts)
                 flat["shift_labels" if shift else "labels"] = labels
         if recipe.paired:
@@ -70,14 +79,13 @@ class HostRenderer:
     def _read(
         self,
         runs: Ints,
-        size: int,
         sources: tuple[str | None, ...],
         padding: float,
         allowed: int,
-        shift: int = 0,
-    ) -> Array:
+        shift: int,
+        out: Array,
+    ) -> None:
         source = self.source
-        out = np.empty(size, np.float32 if isinstance(padding, float) else np.int64)
         for part, name in enumerate(sources):
             if name is None:
                 continue
@@ -95,4 +103,3 @@ class HostRenderer:
                     f"example {example} has values of the wrong type in {name!r}. Store it as integers.",
                     "COLL-14",
                 )
-        return out

@@ -4,6 +4,7 @@ A kernel parses whole blocks, or Arrow if they hold floats. When something in a 
 line by line.
 """
 
+import codecs
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -54,7 +55,7 @@ def parse_record(text: bytes) -> dict[str, Any] | BadRow:
         return BadRow(TOO_DEEP)
     try:
         # Files that were joined keep their byte-order marks.
-        record = DECODER.decode(text.decode("utf-8-sig"))
+        record = DECODER.decode(text.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError as error:
         return BadRow(f"its byte {error.start + 1} is not UTF-8, so save the file as UTF-8")
     except json.JSONDecodeError as error:
