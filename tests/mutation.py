@@ -21,10 +21,18 @@ TESTS = [
     *(f"tests/fast/test_{name}.py" for name in ("packing", "columns", "collators", "randomness")),
     *(f"tests/fast/test_{name}.py" for name in ("decomposition", "packed_sampler", "sampling")),
 ]
-# These never meet the reference, need processes of their own, or would see mutmut's frames on the stack.
-LEFT_OUT = (
-    "loader or gloo or memory_follows or draws_follow or rise_or_fall or even_out or reads_like or points_at"
-)
+LEFT_OUT = [
+    *(
+        "[fast",
+        "memory_follows",
+        "draws_follow",
+        "rise_or_fall",
+        "even_out",
+        "reads_like",
+    ),  # No reference in them.
+    *("loader", "gloo"),  # They start processes.
+    "points_at",  # It would see mutmut's frames on the stack.
+]
 CONFIGURATION = f"""
 [tool.pytest.ini_options]
 addopts = "--import-mode=importlib"
@@ -36,7 +44,7 @@ filterwarnings = ["ignore::batchspec.spec.BatchSpecWarning"]
 source_paths = ["src"]
 only_mutate = {MUTATED}
 disable_mutation_types = ["string.lower", "string.upper"]  # Each string is mutated once already.
-pytest_add_cli_args_test_selection = {[*TESTS, "-k", f"not ({LEFT_OUT})"]}
+pytest_add_cli_args_test_selection = {[*TESTS, "-k", "not " + " and not ".join(LEFT_OUT)]}
 timeout_multiplier = 4.0
 """
 

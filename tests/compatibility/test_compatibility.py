@@ -1,12 +1,13 @@
 """What users rely on. The record only grows, and the samples are never rewritten."""
 
+import inspect
 import json
 from pathlib import Path
 
 import datasets
 import pytest
 
-from batchspec import conformance, data
+from batchspec import conformance, data, fast, reference
 from tests.compatibility.surface import RECORD, surface
 from tests.conformance.planted import FAULTS
 
@@ -17,6 +18,24 @@ def test_the_public_surface_is_kept_and_recorded():
     recorded, present = set(RECORD.read_text().splitlines()), surface()
     assert sorted(recorded - present) == [], "programs rely on these"
     assert sorted(present - recorded) == [], "run: nox -s generate"
+
+
+@pytest.mark.parametrize("name", sorted(set(reference.__all__) - {"TokenStore"}))
+def test_the_back_ends_take_the_same_arguments(name):
+    def arguments(backend):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(getattr(backend, name)).parameters.values()
+        ]
+
+    assert arguments(fast) == arguments(reference)
+
+
+@pytest.mark.parametrize("name", [name for name in reference.__all__ if name[0].isupper()])
+def test_the_references_classes_offer_nothing_that_fast_lacks(name):
+    def offered(backend):
+        return {member for member in dir(getattr(backend, name)) if not member.startswith("_")}
+
+    assert offered(reference) - set(dir(list)) <= offered(fast)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 from batchspec import conformance
 from batchspec.conformance.adapters import BUILT_IN
 from batchspec.conformance.catalog import checks
-from batchspec.conformance.runner import EXAMPLES, Run
+from batchspec.conformance.runner import CASES, Run
 from batchspec.spec import rules
 from tests.conformance import others
 from tests.conformance.planted import FAULTS
@@ -13,7 +13,7 @@ from tests.generate import RESULTS, verdict_table
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught_under_its_rule(name):
     rule, adapter = FAULTS[name]
-    run = Run(adapter, "safe", None, 0, EXAMPLES)
+    run = Run(adapter, "safe", None, 0, CASES)
     results = (run.result(check) for check in run.checks.values() if check.rule == rule)
     failure = next(result for result in results if result.status == "failed")
     assert "the adapter raised" not in failure.message or "crash" in name or name == "adds arrays"
@@ -77,7 +77,7 @@ def test_it_finds_the_masked_end_token_of_transformers():
 
 def test_failures_are_shrunk():
     def failing(name, check):
-        run = Run(FAULTS[name][1], "safe", None, 0, EXAMPLES)
+        run = Run(FAULTS[name][1], "safe", None, 0, CASES)
         return run.result(run.checks[check]).case
 
     assert failing("one token too many", "PACK-1/bfd") == {"input": [[1, 2]], "options": {"max_length": 1}}

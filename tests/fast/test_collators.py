@@ -1,7 +1,6 @@
 """The text collators: fast against the reference, and properties that lean on neither."""
 
 import copy
-import inspect
 import pickle
 import tracemalloc
 from itertools import pairwise
@@ -146,24 +145,6 @@ def test_all_columns_agree_and_the_chosen_end_is_kept(backend, case):
     window = slice(most) if options["truncation_mode"] == "keep_start" else slice(-most, None)
     assert ids[ids > 0].tolist() == [i for example in examples for i in example["input_ids"][window]]
     assert (ledger.tokens_out, ledger.padding) == ((ids > 0).sum(), (ids == 0).sum())
-
-
-@pytest.mark.parametrize("name", sorted(set(reference.__all__) - {"TokenStore"}))
-def test_the_back_ends_take_the_same_arguments(name):
-    def arguments(backend):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(getattr(backend, name)).parameters.values()
-        ]
-
-    assert arguments(fast) == arguments(reference)
-
-
-@pytest.mark.parametrize("name", [name for name in reference.__all__ if name[0].isupper()])
-def test_the_references_classes_offer_nothing_that_fast_lacks(name):
-    def offered(backend):
-        return {member for member in dir(getattr(backend, name)) if not member.startswith("_")}
-
-    assert offered(reference) - set(dir(list)) <= offered(fast)
 
 
 def test_narrow_arrays_get_whole_labels(backend):

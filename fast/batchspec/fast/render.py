@@ -1,7 +1,5 @@
 """Writing a batch on the host."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from batchspec.fast.kernels import Array, Ints, read
@@ -26,16 +24,18 @@ class HostRenderer:
         # One block, which the allocator hands out again for the next batch. Several would go back to the
         # system, and faulting their pages in again takes longer than filling them.
         count = len(recipe.outputs) + len(recipe.derived) + (recipe.labels is not None) * (1 + recipe.shift)
-        blank: Iterator[Array] = iter(np.empty((count, size), np.int64))
-        flat: dict[str, Array] = {}
-        out: Array
+        block = iter(np.empty((count, size), np.int64))
+
+        def blank(dtype: type = np.int64) -> Array:
+            row: Array = next(block)
+            return row if dtype is np.int64 else row.view(dtype)[:size]
+
+        flat = {}
         for name, sources, padding in recipe.outputs:
-            flat[name] = out = (
-                next(blank).view(np.float32)[:size] if isinstance(padding, float) else next(blank)
-            )
+            flat[name] = out = blank(np.float32 if isinstance(padding, float) else np.int64)
             self._read(runs, sources, padding, read.IDS if name == "input_ids" else read.ANY, 0, out)
         for name in recipe.derived:
-            flat[name] = out = next(blank).view(np.int32)[:size] if name == "seq_idx" else next(blank)
+            flat[name] = out = blank(np.int32 if name == "seq_idx" else np.int64)
             if name == "position_ids":
                 fill.fill_positions(runs, out)
             elif name == "seq_idx":
@@ -46,7 +46,7 @@ class HostRenderer:
                 fill.fill_mask(runs, out, COMPLETION if name == "completion_mask" else 0)
         if recipe.labels is not None:
             for shift in range(1 + recipe.shift):
-                labels = next(blank)
+                labels = blank()
                 if recipe.labels == "input_ids" and not shift:
                     fill.copy_tokens(runs, flat["input_ids"], IGNORE, labels)
                 else:
