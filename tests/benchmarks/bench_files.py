@@ -59,36 +59,61 @@ def copy_file(source, target, flush):
             os.fsync(file.fileno())
 
 
+def write_arrow(path, tokens):
+    """As datasets writes it: a stream of batches of 1,000 documents, with 32-bit tokens."""
+    batch = pa.record_batch({"input_ids": token_lists(lognormal(100_000))[1]})
+    times = tokens // len(batch["input_ids"].values)
+    with pa.ipc.new_stream(str(path), batch.schema) as writer:
+        for _ in range(times):
+            for low in range(0, len(batch), 1000):
+                writer.write_batch(batch.slice(low, 1000))
+    os.sync()
+    return times * len(batch["input_ids"].values)
+
+
+def pack_and_copy(source, tokens):
+    """The best times of packing a file, of copying it with a flush and without, and the most heap."""
+    out, runs = source.with_name("out"), []
+    for _ in range(3):
+        seconds, heap = watched(
+            "pack", source, "--max-length", 2048, "--strategy", "bfd_split", "--output", out
+        )
+        assert data.read(out).lengths.sum() == tokens
+        shutil.rmtree(out)
+        copies = []
+        for flush in (True, False):
+            os.sync()
+            copies += best_times(partial(copy_file, source, out, flush), rounds=1)
+            out.unlink()
+        runs.append((seconds, *copies, -heap))
+    ours, flushed, unflushed, heap = np.min(runs, axis=0)
+    return ours, flushed, unflushed, int(-heap)
+
+
+def against_copies(tokens, ours, flushed, unflushed):
+    cost(f"{tokens:,} tokens, over a flushed copy", ours, flushed, 2)
+    cost("  over a copy into the page cache", ours, unflushed, 2)
+
+
 def out_of_core(arguments):
     """Packing a Megatron file of 16-bit tokens into Arrow shards, at 2,048 with bfd_split. It needs 13 GB of disk."""
     seconds = []
     for size in (3 * 10**8, 3 * 10**9):
         with tempfile.TemporaryDirectory() as name:
-            stem, out, runs = Path(name, "corpus"), Path(name, "out"), []
-            documents, tokens = write_megatron(stem, size)
-            for _ in range(3):
-                packed = watched(
-                    "pack", stem, "--max-length", 2048, "--strategy", "bfd_split", "--output", out
-                )
-                assert data.read(out).lengths.sum() == tokens
-                shutil.rmtree(out)
-                copies = []
-                for flush in (True, False):
-                    os.sync()
-                    copies += best_times(partial(copy_file, stem.with_suffix(".bin"), out, flush), rounds=1)
-                    out.unlink()
-                runs.append((*packed, *copies))
-            ours, _, flushed, unflushed = np.min(runs, axis=0)
-        seconds.append(ours)
-    allowed = (2**30 + 64 * documents) // 2**20
-    report(f"{tokens:,} tokens: heap", int(max(run[1] for run in runs)) // 2**20, " MiB", at_most=allowed)
-    report(
-        "time, over that of a tenth of them",
-        seconds[1] / seconds[0],
-        detail=f"{seconds[1]:.1f} s against {seconds[0]:.1f} s",
-    )
-    cost("time, over copying the file and flushing it", ours, flushed, 2)
-    cost("time, over copying the file into the page cache", ours, unflushed, 2)
+            documents, tokens = write_megatron(Path(name, "corpus"), size)
+            *times, heap = pack_and_copy(Path(name, "corpus.bin"), tokens)
+        seconds.append(times[0])
+    against_copies(tokens, *times)
+    report("heap", heap // 2**20, " MiB", at_most=(2**30 + 64 * documents) // 2**20)
+    cost("time, over that of a tenth of them", seconds[1], seconds[0], 10)
+
+
+def arrow_to_arrow(arguments):
+    """The same from an Arrow file of 6 GB."""
+    with tempfile.TemporaryDirectory() as name:
+        source = Path(name, "corpus.arrow")
+        tokens = write_arrow(source, 15 * 10**8)
+        against_copies(tokens, *pack_and_copy(source, tokens)[:3])
 
 
 def whole_command(arguments):
@@ -143,4 +168,4 @@ def tokenizing(arguments):
     speedup("against the ids of the Rust encode_batch_fast", times[0], times[2], 0.8)
 
 
-BENCHMARKS = [out_of_core, whole_command, stats, tokenizing]
+BENCHMARKS = [out_of_core, arrow_to_arrow, whole_command, stats, tokenizing]

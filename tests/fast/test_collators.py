@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchspec import fast, reference
-from batchspec.spec import BatchSpecError, BatchSpecWarning, InputError, OptionError
+from batchspec.spec import BatchSpecError, BatchSpecWarning, InputError, Ledger, OptionError
 from batchspec.spec.options import as_python
 from tests.helpers import numbered, outcome
 from tests.strategies import piece_rows, preference_cases, sft_cases
@@ -145,6 +145,17 @@ def test_all_columns_agree_and_the_chosen_end_is_kept(backend, case):
     window = slice(most) if options["truncation_mode"] == "keep_start" else slice(-most, None)
     assert ids[ids > 0].tolist() == [i for example in examples for i in example["input_ids"][window]]
     assert (ledger.tokens_out, ledger.padding) == ((ids > 0).sum(), (ids == 0).sum())
+
+
+def test_screen_keeps_the_container_and_adds_up_what_it_drops(backend):
+    cut = {"input_ids": [9, 9, 9], "image_spans": [[0, 3]]}
+    examples = [{"input_ids": [1, 2], "image_spans": []}, cut, cut]
+    collator = backend.SFTCollator(0, max_length=2)
+    for data in (examples, backend.TokenStore.from_arrow(pa.Table.from_pylist(examples))):
+        kept, ledger = collator.screen(data)
+        assert (type(kept), list(kept)) == (type(data), examples[:1])
+        assert (ledger.tokens_out, ledger.dropped) == (2, {"image_cut": 6})
+    assert collator.screen([]) == ([], Ledger())
 
 
 def test_narrow_arrays_get_whole_labels(backend):

@@ -119,6 +119,23 @@ def test_a_batch_refuses_packed_documents_and_a_missing_next_token(backend):
         collator.gather_rows(backend.TokenStore.from_examples([{"input_ids": [1, 2]}]), plan)
 
 
+@pytest.mark.parametrize("next_token", [False, True])
+def test_a_ranks_batches_have_the_shapes_and_targets_that_it_announces(backend, next_token):
+    store = backend.TokenStore.from_examples([{"input_ids": list(range(7))}] * 12)
+    options = {
+        "min_length": 2,
+        "max_length": 4,
+        "world_size": 2,
+        "micro_batches": 3,
+        "next_token": next_token,
+    }
+    sampler = backend.DDSampler(store.lengths, 24, **options)
+    batches = [backend.SFTCollator(0).gather_rows(store, rows) for rows in sampler]
+    assert str(sampler.batch_shapes) == "[(2, 2), (1, 4)]"
+    assert {np.shape(batch["input_ids"]) for batch in batches} == set(sampler.batch_shapes)
+    assert {"shift_labels" in batch for batch in batches} == {next_token}
+
+
 def test_documents_past_32_bits():
     sampler = fast.DDSampler([2**40 + 2**25], 2**26, min_length=2**25, max_length=2**26)
     assert sorted(step[0][0][1] for step in sampler) == list(range(0, 2**40, 2**26))
@@ -148,6 +165,9 @@ def test_mixtures(backend):
     assert served() == {1: 8, 2: 16, 4: 32}
     assert served(token_budget=28) == {1: 4, 2: 8, 4: 16}
     assert served(mixture="equal") == {1: 8, 2: 8, 4: 8}
+    assert backend.DDSampler([3], 2, min_length=1, max_length=2, mixture={2: 2}).ledger.dropped == {
+        "unselected": 1
+    }
     assert served(mixture={4: 9}) == served(mixture=np.array([0, 3, 8])) == {4: 8}
 
 

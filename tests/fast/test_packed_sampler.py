@@ -62,6 +62,12 @@ def test_other_documents_share_a_row_in_each_epoch(backend):
     assert len(partners[0] & partners[1]) < 6
 
 
+def test_counts_of_images_without_a_cap_change_nothing(backend):
+    assert list(backend.PackedSampler([2] * 6, 4, 1, images=range(6))) == list(
+        backend.PackedSampler([2] * 6, 4, 1)
+    )
+
+
 def test_balanced_steps_even_out_the_ranks():
     lengths = np.random.default_rng(0).lognormal(5, 1.3, 20_000).astype(int)
 

@@ -5,7 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchspec import fast, reference
+from batchspec.fast import placing
+from batchspec.reference import tight
 from batchspec.spec import InputError, OptionError
+from batchspec.spec.options import PackingOptions
 from tests.strategies import WIDE, packing_cases
 
 CASES = packing_cases(st.integers(1, 24) | WIDE)
@@ -38,6 +41,21 @@ def test_tight_spends_its_effort_as_the_reference_does(scale):
     plan = fast.plan_packing(lengths, 10 * scale, strategy="tight")
     assert plan == reference.plan_packing(lengths, 10 * scale, strategy="tight")
     assert (len(plan) == 6) == (scale <= 2**14)
+
+
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=9), st.integers(200, 330), st.integers(0, 900))
+def test_the_search_equals_reference_at_any_effort(lengths, max_length, effort):
+    rows, _ = placing.fill_rows(np.array(lengths), PackingOptions(max_length), effort)
+    assert rows == tight.fill_rows([(at, 0, n) for at, n in enumerate(lengths)], max_length, effort)[0]
+
+
+def test_the_search_stops_exactly_when_its_effort_is_spent():
+    # The room is 128. Step 1 costs 129, and each of the two pieces of step 2 costs 3.
+    for effort, count in ((135, 0), (136, 1)):
+        assert len(tight.fill_rows([(0, 0, 72), (1, 0, 70), (2, 0, 58)], 200, effort)[0]) == count
+        assert len(placing.fill_rows(np.array([72, 70, 58]), PackingOptions(200), effort)[0]) == count
+    for module in (tight, placing):
+        assert [module.starting_effort(pieces) for pieces in (1, 2048, 2049)] == [2**16, 2**27, 2**27]
 
 
 @given(packing_cases(), st.integers(1, 3), st.data())

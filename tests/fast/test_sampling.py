@@ -96,6 +96,15 @@ def test_another_epoch_forgets_a_loaded_position(backend, kind):
     assert list(pickle.loads(pickle.dumps(sampler))) == list(make(backend, kind, epoch=1))
 
 
+def test_only_the_end_of_the_epoch_before_is_the_start_of_this_one(backend, kind):
+    saved = make(backend, kind, epoch=1)
+    end = saved.num_steps
+    for epoch, step, expected in ((2, end, (2, 0)), (2, 1, (1, 1)), (0, end, (1, end)), (3, end, (1, end))):
+        sampler = make(backend, kind, epoch=epoch)
+        sampler.load_state_dict(saved.state_dict(next_step=step))
+        assert (sampler.epoch, sampler.state_dict()["next_step"]) == expected
+
+
 def test_foreign_and_damaged_states(backend, kind):
     sampler = make(backend, kind)
     state = sampler.state_dict()

@@ -6,7 +6,7 @@ import numpy as np
 
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels import packing as kernels
-from batchspec.fast.placing import fill_rows, place_with_images
+from batchspec.fast.placing import fill_rows, place_with_images, starting_effort
 from batchspec.fast.plan import Plan, Rows, join_rows, read_lengths
 from batchspec.spec import Ledger
 from batchspec.spec.options import PackingOptions
@@ -97,7 +97,7 @@ def _tight(lengths: Ints, options: PackingOptions) -> Rows:
     rows = best_fit(lengths)
     if 10_000 * len(rows) <= 10_001 * kernels.lower_bound(rows.lengths, options.max_length):
         return rows
-    filled, left = fill_rows(lengths, options)
+    filled, left = fill_rows(lengths, options, starting_effort(len(rows.lengths)))
     searched = filled if left is None else join_rows([filled, best_fit(left)])
     return searched if len(searched) < len(rows) else rows
 

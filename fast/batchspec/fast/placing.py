@@ -26,7 +26,11 @@ def _rows(offsets: Ints, documents: Ints, lengths: Ints, options: PackingOptions
     return Rows(offsets, documents, (whole - kept) * (options.truncation_mode == "keep_end"), kept)
 
 
-def fill_rows(lengths: Ints, options: PackingOptions) -> tuple[Rows, Ints | None]:
+def starting_effort(pieces: int) -> int:
+    return min(2**27, 2**16 * pieces)
+
+
+def fill_rows(lengths: Ints, options: PackingOptions, effort: int) -> tuple[Rows, Ints | None]:
     """PACK-14: the rows that the search fills. If it leaves documents, the lengths with 0 for the others."""
     documents, kept = _longest_first(lengths, options.max_length)
     nexts = np.flatnonzero(np.diff(kept, prepend=0))
@@ -38,7 +42,6 @@ def fill_rows(lengths: Ints, options: PackingOptions) -> tuple[Rows, Ints | None
         np.zeros_like(ends),
     )
     offsets, places = np.zeros(len(kept) + 1, np.int64), np.empty_like(kept)
-    effort = min(2**27, 2**16 * len(kept))
     count = kernels.search_patterns(
         kept[nexts], ends, nexts, options.max_length, effort, work, (offsets, places)
     )

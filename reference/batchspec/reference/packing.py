@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from batchspec.reference.plan import Plan, account, read_lengths
-from batchspec.reference.tight import fill_rows
+from batchspec.reference.tight import fill_rows, starting_effort
 from batchspec.spec.options import PackingOptions
 from batchspec.spec.results import Piece
 
@@ -81,7 +81,7 @@ def tighten(rows: list[list[Piece]], pieces: list[Piece], max_length: int) -> li
     """PACK-14: the rows of best fit, unless they are 0.01% over the bound and a search finds fewer."""
     if 10_000 * len(rows) <= 10_001 * lower_bound(rows, max_length):
         return rows
-    filled, rest = fill_rows(pieces, max_length)
+    filled, rest = fill_rows(pieces, max_length, starting_effort(len(pieces)))
     return min(rows, filled + best_fit_decreasing(rest, max_length), key=len)
 
 

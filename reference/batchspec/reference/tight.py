@@ -5,12 +5,15 @@ from collections import Counter
 from batchspec.spec.results import Piece
 
 
-def fill_rows(pieces: list[Piece], max_length: int) -> tuple[list[list[Piece]], list[Piece]]:
+def starting_effort(pieces: int) -> int:
+    return min(2**27, 2**16 * pieces)
+
+
+def fill_rows(pieces: list[Piece], max_length: int, effort: int) -> tuple[list[list[Piece]], list[Piece]]:
     """The rows that the search fills before its effort is spent, and the pieces that are left."""
     waiting: dict[int, list[Piece]] = {}
     for piece in pieces:
         waiting.setdefault(piece[2], []).append(piece)
-    effort = min(2**27, 2**16 * len(pieces))
 
     rows = []
     while counts := Counter({length: len(own) for length, own in waiting.items() if own}):
