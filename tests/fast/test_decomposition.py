@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from batchspec import fast, reference
 from batchspec.spec import InputError, OptionError
+from batchspec.spec.decomposition import DDOptions
 from batchspec.spec.options import as_python
 from tests.helpers import outcome
 from tests.strategies import dd_cases, sft_cases
@@ -156,6 +157,29 @@ def test_the_papers_table(backend, preset, length, context):
     sampler = fast.DDSampler([16_383] * 4000, 8192, mixture=preset, token_budget=96 * 8192)
     assert sampler.num_steps == 96
     assert backend.average_lengths(sampler.mixture) == backend.average_lengths(preset)
+
+
+@pytest.mark.parametrize(
+    ("curriculum", "odds"),
+    [
+        ("uniform", [1, 1, 1]),
+        ("grow_linear", [3, 2, 1]),
+        ("grow_p2", [4, 2, 1]),
+        ("grow_p100", [10_000, 100, 1]),
+        ("shrink_p100", [1, 100, 10_000]),
+    ],
+)
+def test_each_curriculums_odds(curriculum, odds):
+    options = DDOptions(tokens_per_step=4, min_length=1, max_length=4, curriculum=curriculum)
+    assert options.odds([5, 6, 7]) == odds
+
+
+def test_a_mixture_takes_every_token_that_it_can(backend):
+    assert backend.DDSampler([3] * 3, 2, min_length=1, max_length=2, mixture="equal").ledger.dropped == {
+        "leftover": 2,
+        "unselected": 3,
+    }
+    assert len(backend.DDSampler([1], 1, min_length=1, max_length=1)) == 1
 
 
 def test_mixtures(backend):

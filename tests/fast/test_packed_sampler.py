@@ -46,6 +46,8 @@ def test_no_token_repeats_and_evaluation_sees_every_one(case):
     tokens = [(document, at) for row in rows for document, start, n in row for at in range(start, start + n)]
     assert len(rows) == len(sampler) * sampling["rows_per_step"]
     assert len(set(tokens)) == len(tokens) == sampler.ledger.tokens_out
+    assert sampler.ledger.padding == len(rows) * packing["max_length"] - len(tokens)
+    assert sampler.ledger.dropped.get("leftover", 0) == plan.ledger.tokens_out - len(tokens)
     assert all(at < lengths[document] for document, at in tokens)
     assert all(sum(packing["images"][piece[0]] for piece in row) <= 2 for row in rows if "images" in packing)
     if sampling["evaluation"]:

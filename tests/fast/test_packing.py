@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from batchspec import fast, reference
 from batchspec.fast import placing
 from batchspec.reference import tight
+from batchspec.reference.packing import tighten
 from batchspec.spec import InputError, OptionError
 from batchspec.spec.options import PackingOptions
 from tests.strategies import WIDE, packing_cases
@@ -47,6 +48,14 @@ def test_tight_spends_its_effort_as_the_reference_does(scale):
 def test_the_search_equals_reference_at_any_effort(lengths, max_length, effort):
     rows, _ = placing.fill_rows(np.array(lengths), PackingOptions(max_length), effort)
     assert rows == tight.fill_rows([(at, 0, n) for at, n in enumerate(lengths)], max_length, effort)[0]
+
+
+@pytest.mark.parametrize(("full_rows", "saved"), [(9997, 1), (9998, 0)])
+def test_the_search_is_skipped_within_a_ten_thousandth_of_the_bound(full_rows, saved):
+    lengths = [4, 4, 3, 3, 3, 3] + [10] * full_rows
+    bfd, plan = (fast.plan_packing(lengths, 10, strategy=strategy) for strategy in ("bfd", "tight"))
+    assert len(bfd) - len(plan) == saved
+    assert tighten(bfd.rows(), [(at, 0, n) for at, n in enumerate(lengths)], 10) == plan.rows()
 
 
 def test_the_search_stops_exactly_when_its_effort_is_spent():
