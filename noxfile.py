@@ -7,6 +7,7 @@ nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+PARALLEL = ["-n", "2", "--dist", "loadfile"]
 
 
 def install(session: nox.Session, *groups: str) -> None:
@@ -33,7 +34,18 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests, with seeded and quick property tests. Arguments after -- go to pytest."""
     install(session, "test")
-    session.run("pytest", *(session.posargs or ["-n", "2", "--dist", "loadfile"]))
+    session.run("pytest", *(session.posargs or PARALLEL))
+
+
+@nox.session(reuse_venv=False)
+def lowest(session: nox.Session) -> None:
+    """Run the tests at the lowest versions that are declared and can be installed together."""
+    session.install("uv")
+    uv = "uv", "pip", "install"
+    session.run_install(*uv, "--resolution", "lowest-direct", "--all-extras", "-r", "pyproject.toml")
+    tools = [own for own in nox.project.dependency_groups(PROJECT, "test") if "==" not in own]
+    session.run_install(*uv, "-e", ".", *tools)
+    session.run("pytest", *(session.posargs or PARALLEL))
 
 
 @nox.session

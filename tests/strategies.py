@@ -86,7 +86,7 @@ def sft_cases(draw, ids=IDS, keys=None):
     keys = draw(st.sets(st.sampled_from(optional if keys is None else keys), max_size=3))
     options = {**draw(collator_options("image_spans" in keys)), "padding_free": draw(st.booleans())}
     if not plain:
-        divisors = [n for n in (2, 3, 4) if (options["max_length"] or 12) % n == 0]
+        divisors = [n for n in (1, 2, 3, 4) if (options["max_length"] or 12) % n == 0]
         options["segment_multiple"] = draw(st.sampled_from([None, None, None, *divisors]))
     options["weighting"] = draw(st.sampled_from([None, None, None, "token", "example"]))
     values = {"labels": ids | st.just(-100), "completion_mask": st.integers(0, 1)}

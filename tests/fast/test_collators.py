@@ -158,6 +158,16 @@ def test_screen_keeps_the_container_and_adds_up_what_it_drops(backend):
     assert collator.screen([]) == ([], Ledger())
 
 
+def test_numbers_past_float32_become_infinite(backend):
+    examples = [{"chosen_ids": [1], "rejected_ids": [2], "margin": margin} for margin in (1e39, -1e39)]
+    assert as_python(backend.PreferenceCollator(0)(examples)["margin"]) == [np.inf, -np.inf]
+
+
+def test_a_segment_multiple_of_one_pads_nothing(backend):
+    batch = backend.SFTCollator(0, segment_multiple=1)([{"input_ids": [1, 2, 3], "seq_lengths": [2, 1]}])
+    assert as_python(batch["cu_seq_lens_unpadded"]) == as_python(batch["cu_seq_lens_q"]) == [0, 2, 3]
+
+
 def test_narrow_arrays_get_whole_labels(backend):
     examples = [{"input_ids": np.array(ids, np.uint16)} for ids in ([5, 6, 7], [8])]
     assert as_python(backend.SFTCollator(0)(examples)["labels"]) == [[5, 6, 7], [8, X, X]]

@@ -35,6 +35,7 @@ def test_decompose_equals_reference_and_partitions_each_document(case):
     lengths, options = case[0], {name: case[1][name] for name in RANGE}
     plan, expected = fast.decompose(lengths, **options), reference.decompose(lengths, **options)
     assert (plan.rows(), plan.ledger) == (expected.rows(), expected.ledger)
+    assert plan.lower_bound == expected.lower_bound == len(plan)
     assert fast.average_lengths(plan) == reference.average_lengths(expected)
     ends = [0] * len(lengths)
     for [(document, start, length)] in plan:

@@ -55,6 +55,7 @@ def test_the_search_is_skipped_within_a_ten_thousandth_of_the_bound(full_rows, s
     lengths = [4, 4, 3, 3, 3, 3] + [10] * full_rows
     bfd, plan = (fast.plan_packing(lengths, 10, strategy=strategy) for strategy in ("bfd", "tight"))
     assert len(bfd) - len(plan) == saved
+    assert len(reference.plan_packing(lengths[:6], 10)) == 3  # Only tight searches.
     assert tighten(bfd.rows(), [(at, 0, n) for at, n in enumerate(lengths)], 10) == plan.rows()
 
 

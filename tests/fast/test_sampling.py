@@ -93,7 +93,15 @@ def test_another_epoch_forgets_a_loaded_position(backend, kind):
     sampler = make(backend, kind)
     sampler.load_state_dict(sampler.state_dict(next_step=2))
     sampler.set_epoch(1)
+    assert sampler.state_dict()["next_step"] == 0
     assert list(pickle.loads(pickle.dumps(sampler))) == list(make(backend, kind, epoch=1))
+
+
+def test_a_new_sampler_and_each_iterator_begin_at_the_start(backend, kind):
+    sampler = getattr(backend, kind)(LENGTHS, **KINDS[kind])
+    assert (sampler.epoch, sampler.state_dict()["next_step"]) == (0, 0)
+    first, second = iter(sampler), iter(sampler)
+    assert next(first) == next(second) == sampler.step(0)
 
 
 def test_only_the_end_of_the_epoch_before_is_the_start_of_this_one(backend, kind):

@@ -1,5 +1,6 @@
 """Reading examples into tokens, and refusing malformed ones."""
 
+import math
 import operator
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -41,9 +42,9 @@ class Token:
 def float32(value: float) -> float:
     """COLL-12: the nearest number that 32 bits hold."""
     try:
-        return float(struct.unpack("f", struct.pack("f", value))[0])
+        return float(struct.unpack("<f", struct.pack("<f", value))[0])
     except OverflowError:
-        return float("inf") * value
+        return math.copysign(math.inf, value)
 
 
 def common_keys(examples: Mapping[int, Example], used: Iterable[str]) -> list[str]:

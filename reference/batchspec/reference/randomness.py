@@ -36,7 +36,7 @@ def permutation(size: int, *key: int) -> list[int]:
             value = encipher(value)
         return value
 
-    return [item_at(position) for position in range(size)] if size > 1 else [0] * size
+    return [item_at(position) for position in range(size)]
 
 
 def wide_numbers(*key: int) -> Iterator[int]:
