@@ -56,7 +56,7 @@ def collator_options(draw, images=False):
         "truncation_mode": "keep_start" if images and max_length else draw(st.sampled_from(TRUNCATION_MODES)),
         "pad_to_multiple_of": multiple,
         "untrainable": draw(st.sampled_from(["keep", "keep", "keep", "error"])),
-        "extra_columns": draw(st.sampled_from([{}, {"kind": -1}, {"kind": 0, "weight": 0.5}])),
+        "extra_columns": draw(st.sampled_from([{}, {"kind": -1}, {"kind": 0, "weight": 0.1}])),
     }
 
 

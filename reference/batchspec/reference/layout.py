@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import methodcaller
 from typing import Any, TypeVar
 
-from batchspec.reference.examples import Token
+from batchspec.reference.examples import Token, float32
 from batchspec.spec.collation import LOWEST_FLOAT32, CollatorOptions
 
 Batch = dict[str, Any]
@@ -66,8 +67,8 @@ def token_columns(grid: Grid, options: CollatorOptions) -> Batch:
     """``input_ids``, and the extra columns, such as the token types of VIS-2."""
     batch = {"input_ids": column(grid, lambda token: token.read("input_ids"), options.pad_token_id)}
     for name, padding in options.extra_columns.items():
-        blank = Token(0, 0, {name: padding}, {})
-        batch[name] = [[(cell.token or blank).read(name, padding) for cell in row] for row in grid]
+        blank = float32(padding) if isinstance(padding, float) else padding
+        batch[name] = column(grid, methodcaller("read", name, padding), blank)
     return batch
 
 

@@ -60,11 +60,11 @@ class Program:
         """Triton's own search for the compiled kernel takes longer than a small batch does, so keep its find."""
         # All that it specializes on. Every tensor begins an allocation, and so is aligned.
         key = tensors[0].device, documents < 2**31, runs < 2**31, size < 2**31, size % 16 == 0, size == 1
-        grid, arguments = (-(-size // BLOCK), 1, 1), (*tensors, documents, runs, size, *self.constants)
+        grid, arguments = (-(-size // BLOCK), 1, 1), (documents, runs, size, *self.constants)
         if (compiled := self._compiled.get(key)) is None:  # It stays None in the interpreter.
-            self._compiled[key] = expand_runs[grid](*arguments, num_warps=WARPS)
+            self._compiled[key] = expand_runs[grid](*tensors, *arguments, num_warps=WARPS)
         else:
-            compiled[grid](*arguments)
+            compiled[grid](*[own.data_ptr() for own in tensors], *arguments)
 
 
 def _channel(
