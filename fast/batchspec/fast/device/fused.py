@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchspec.fast.device.arena import Arena
+from batchspec.fast.device.arena import UNPINNED_BYTES, Arena, host_buffer, send
 from batchspec.fast.device.triton_kernel import expand_runs
 from batchspec.fast.kernels import Ints
 from batchspec.fast.layout import Batch, Recipe
@@ -82,14 +82,17 @@ def _program(recipe: Recipe, columns: tuple[tuple[str, tuple[int, int]], ...], *
 
 def expand(arena: Arena, runs: Ints, shape: tuple[int, int], recipe: Recipe) -> Batch:
     device = arena.data.device
-    cuda = device.type == "cuda"
-    if cuda and device.index != torch.cuda.current_device():
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return expand(arena, runs, shape, recipe)
     program = _program(recipe, tuple(arena.columns.items()), *[str(own.padding) for own in recipe.outputs])
-    staging = torch.empty(runs.size + len(program.channels), dtype=torch.int64, pin_memory=cuda)
-    np.concatenate((runs.ravel(), program.channels), out=staging.numpy())
-    table = staging.to(device, non_blocking=True)
+    parts, size = (runs.ravel(), program.channels), runs.nbytes + program.channels.nbytes
+    if size <= UNPINNED_BYTES or device.type != "cuda":
+        table = send(np.concatenate(parts), device)
+    else:
+        staging = host_buffer(size, device).view(torch.int64)
+        np.concatenate(parts, out=staging.numpy())
+        table = staging.to(device, non_blocking=True)
 
     wide = narrow = torch.empty((len(program.wide), *shape), dtype=torch.int64, device=device)
     if program.narrow:

@@ -47,6 +47,8 @@ class DeviceRenderer:
                 "a store on a device gives tensors. Use return_tensors='pt', or the store on the host."
             )
         arrays = {id(value): value for value in batch.values() if type(value) is np.ndarray}
+        if not arrays:
+            return batch
         sent = {key: send(value, self.device) for key, value in arrays.items()}
         return {key: sent.get(id(value), value) for key, value in batch.items()}
 

@@ -24,14 +24,15 @@ def count_targets(runs: Ints, offsets: Ints, edges: Ints, totals: Ints, shift: i
     With the documents end to end at `offsets`, `edges` are where stretches of targets begin and end, and
     `totals` count the targets before each stretch.
     """
-    for run in runs:
-        if run[PART] != PADDING and not run[FLAGS] & IMAGE:
-            start = offsets[run[DOCUMENT]] + run[START]
-            first = start + (1 if shift or run[POSITION] == 0 else 0)
-            count = _targets_before(edges, totals, start + run[LENGTH] + shift) - _targets_before(
-                edges, totals, first
-            )
-            verdicts[TRAINS, run[EXAMPLE]] += count
+    every_token = totals[-1] == offsets[-1]
+    for at in range(len(runs)):
+        if runs[at, PART] != PADDING and not runs[at, FLAGS] & IMAGE:
+            first, end = 1 if shift or runs[at, POSITION] == 0 else 0, runs[at, LENGTH] + shift
+            if not every_token:
+                start = offsets[runs[at, DOCUMENT]] + runs[at, START]
+                first = _targets_before(edges, totals, start + first)
+                end = _targets_before(edges, totals, start + end)
+            verdicts[TRAINS, runs[at, EXAMPLE]] += end - first
 
 
 @inline
