@@ -59,11 +59,18 @@ def test_the_search_is_skipped_within_a_ten_thousandth_of_the_bound(full_rows, s
     assert tighten(bfd.rows(), [(at, 0, n) for at, n in enumerate(lengths)], 10) == plan.rows()
 
 
-def test_the_search_stops_exactly_when_its_effort_is_spent():
-    # The room is 128. Step 1 costs 129, and each of the two pieces of step 2 costs 3.
-    for effort, count in ((135, 0), (136, 1)):
-        assert len(tight.fill_rows([(0, 0, 72), (1, 0, 70), (2, 0, 58)], 200, effort)[0]) == count
-        assert len(placing.fill_rows(np.array([72, 70, 58]), PackingOptions(200), effort)[0]) == count
+@pytest.mark.parametrize("room", [128, 191])
+def test_the_search_stops_exactly_when_its_effort_is_spent(room):
+    lengths, max_length, cost = (
+        [200, 100, room - 100],
+        200 + room,
+        room + 1 + 3 + 3,
+    )  # Step 1, and two pieces.
+    for effort, count in ((cost, 0), (cost + 1, 1)):
+        assert (
+            len(tight.fill_rows([(at, 0, n) for at, n in enumerate(lengths)], max_length, effort)[0]) == count
+        )
+        assert len(placing.fill_rows(np.array(lengths), PackingOptions(max_length), effort)[0]) == count
     for module in (tight, placing):
         assert [module.starting_effort(pieces) for pieces in (1, 2048, 2049)] == [2**16, 2**27, 2**27]
 
