@@ -163,6 +163,11 @@ def test_numbers_past_float32_become_infinite(backend):
     assert as_python(backend.PreferenceCollator(0)(examples)["margin"]) == [np.inf, -np.inf]
 
 
+def test_an_integer_column_keeps_its_padding_exactly(backend):
+    collator = backend.SFTCollator(0, pad_to_multiple_of=2, extra_columns={"kind": 2**40 + 1})
+    assert as_python(collator([{"input_ids": [1], "kind": [1]}])["kind"]) == [[1, 2**40 + 1]]
+
+
 def test_a_segment_multiple_of_one_pads_nothing(backend):
     batch = backend.SFTCollator(0, segment_multiple=1)([{"input_ids": [1, 2, 3], "seq_lengths": [2, 1]}])
     assert as_python(batch["cu_seq_lens_unpadded"]) == as_python(batch["cu_seq_lens_q"]) == [0, 2, 3]
