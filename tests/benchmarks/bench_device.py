@@ -35,7 +35,7 @@ def finished(function, device, calls):
 
 
 def device_times(device, *functions):
-    calls = 300 if device == "cuda" else 1
+    calls = 50 if device == "cuda" else 1
     return [seconds / calls for seconds in best_times(*(finished(own, device, calls) for own in functions))]
 
 

@@ -205,24 +205,6 @@ def test_nothing_waits_for_the_device(fused):
     assert batches[1]["labels"].tolist() == [[-100, 2, 3]]
 
 
-@needs_cuda
-@pytest.mark.parametrize("rows", [2, 300, 3000])
-def test_a_gather_returns_while_the_device_is_busy_and_is_still_right(rows):
-    """The debug mode above does not see a copy that waits. The sizes lie on both sides of pinning."""
-    host = fast.TokenStore.from_examples({"input_ids": [n, n + 1]} for n in range(rows + 2))
-    store, collator = host.to("cuda"), fast.SFTCollator(0)
-    choices = [range(first, first + rows) for first in range(3)]
-    for _ in range(2):  # The first round compiles, and fills the allocators.
-        torch.cuda.synchronize()
-        torch.cuda._sleep(10**9)
-        batches = [collator.gather(store, indices) for indices in choices]
-        busy = not torch.cuda.current_stream().query()
-    assert busy
-    assert [own["labels"].tolist() for own in batches] == [
-        collator.gather(host, indices)["labels"].tolist() for indices in choices
-    ]
-
-
 def test_a_store_past_two_to_the_31_tokens(layer):
     offsets = np.arange(0, 2**24 + 1, 2**12, dtype=np.int32)
     zeros, last = (

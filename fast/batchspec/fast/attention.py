@@ -49,8 +49,7 @@ def _as_batch(segments: Segments, device: Any) -> Mapping[str, Any]:
     lengths = np.concatenate([np.append(row, width - row.sum()) for row in rows])
     lengths = lengths[lengths > 0]
     bounds = send(offsets_of(lengths).astype(np.int32), check_device(device or "cpu"))
-    places = torch.arange(width * len(rows), dtype=torch.int32, device=bounds.device).view(len(rows), width)
-    owners = torch.searchsorted(bounds[1:], places, right=True, out_int32=True)
+    owners = torch.repeat_interleave(bounds.diff(), output_size=width * len(rows)).view(len(rows), width)
     return {"cu_seq_lens_q": bounds, "max_length_q": int(lengths.max()), "seq_idx": owners}
 
 
@@ -107,27 +106,24 @@ def block_mask(segments: Segments, *, block_size: int = 128, device: Any = None)
     starts = torch.searchsorted(batch["seq_idx"], batch["seq_idx"], out_int32=True)
     rows, width = starts.shape
     count = -(-width // size)
-    if width % size:
-        starts = torch.nn.functional.pad(starts, (0, -width % size), value=width)
+    starts = torch.nn.functional.pad(starts, (0, count * size - width), value=width)
 
     # Query block i sees the key blocks from seen[i] to i, and all of those from whole[i] up to i.
-    steps = torch.arange(count, dtype=torch.int32, device=starts.device)
-    blocks, seen, sides = steps.expand(rows, count), starts[:, ::size] // size, None
-    if "cu_seq_lens_q" in batch:
-        whole = torch.minimum((starts[:, size - 1 :: size] + (size - 1)) // size, blocks)
-    else:  # In a shared prompt, any block may hold part of the other side.
-        sides, whole = torch.nn.functional.pad(batch["side_ids"], (0, -width % size)), blocks
+    blocks = torch.arange(count, dtype=torch.int32, device=starts.device).repeat(rows, 1)
+    seen = starts[:, ::size] // size
+    whole = torch.minimum((starts[:, size - 1 :: size] + size - 1) // size, blocks)
+    sides = None
+    if "cu_seq_lens_q" not in batch:  # In a shared prompt, any block may hold part of the other side.
+        sides, whole = torch.nn.functional.pad(batch["side_ids"], (0, count * size - width)), blocks
     # Both only rise, so key block j is seen by the query blocks from j up to seen_by[j], and likewise whole.
-    seen_by, whole_by = torch.searchsorted(
-        torch.stack([seen, whole]), torch.stack([blocks, blocks]), right=True, out_int32=True
-    ).unbind()
+    seen_by = torch.searchsorted(seen, blocks, right=True, out_int32=True)
+    whole_by = torch.searchsorted(whole, blocks, right=True, out_int32=True)
 
-    # The four lists at once, since launches are most of the time. The partial ones end on the diagonal.
-    ranges = torch.stack([seen, whole, whole_by, blocks + 1, whole, blocks, seen_by, whole_by])
-    firsts, ends = ranges.view(2, 4, rows, 1, count, 1).unbind()
-    indices, counts = firsts + steps, (ends - firsts).squeeze(-1)
-    indices = torch.where(indices < ends, indices, steps[:, None])
-    counts[::2].add_(1)
+    def listed(first: Any, end: Any, diagonal: bool) -> tuple[Any, Any]:
+        """The number and the indices of the blocks in a range, and perhaps then the one on the diagonal."""
+        indices = first[:, :, None] + blocks[0]
+        indices = torch.where(indices < end[:, :, None], indices, blocks[:, :, None])
+        return (end - first + int(diagonal))[:, None], indices[:, None]
 
     def mask_mod(row: Any, _head: Any, query: Any, key: Any) -> Any:
         visible = (key <= query) & (key >= starts[row, query])
@@ -137,5 +133,12 @@ def block_mask(segments: Segments, *, block_size: int = 128, device: Any = None)
             else visible & ((sides[row, key] < 0) | (sides[row, key] == sides[row, query]))
         )
 
-    lists = (tensor for pair in zip(counts.unbind(), indices.unbind()) for tensor in pair)
-    return flex.BlockMask((width, width), *lists, (size, size), mask_mod)
+    lists = (
+        listed(seen, whole, True),
+        listed(whole, blocks, False),
+        listed(whole_by, seen_by, True),
+        listed(blocks + 1, whole_by, False),
+    )
+    return flex.BlockMask(
+        (width, width), *(tensor for pair in lists for tensor in pair), (size, size), mask_mod
+    )

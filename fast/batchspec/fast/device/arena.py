@@ -11,9 +11,6 @@ from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.layout import Batch, Recipe
 from batchspec.spec import OptionError
 
-UNPINNED_BYTES = 2**15
-"""CUDA queues a copy of up to 64 KB from ordinary memory without waiting, which is quicker than pinning it."""
-
 
 class Arena(NamedTuple):
     """Columns in one block of a device's memory.
@@ -43,11 +40,9 @@ def host_buffer(size: int, device: torch.device) -> torch.Tensor:
 
 
 def send(array: Array, device: torch.device) -> torch.Tensor:
-    """Copy an array to the device without waiting."""
+    """Copy a small array to the device without waiting."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    if device.type != "cuda":
-        return tensor.to(device)
-    return (tensor if array.nbytes <= UNPINNED_BYTES else tensor.pin_memory()).to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def check_device(name: Any) -> torch.device:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchspec.fast.device.arena import UNPINNED_BYTES, Arena, host_buffer, send
+from batchspec.fast.device.arena import Arena
 from batchspec.fast.device.triton_kernel import expand_runs
 from batchspec.fast.kernels import Ints
 from batchspec.fast.layout import Batch, Recipe
@@ -60,11 +60,11 @@ class Program:
         """Triton's own search for the compiled kernel takes longer than a small batch does, so keep its find."""
         # All that it specializes on. Every tensor begins an allocation, and so is aligned.
         key = tensors[0].device, documents < 2**31, runs < 2**31, size < 2**31, size % 16 == 0, size == 1
-        grid, arguments = (-(-size // BLOCK), 1, 1), (documents, runs, size, *self.constants)
+        grid, arguments = (-(-size // BLOCK), 1, 1), (*tensors, documents, runs, size, *self.constants)
         if (compiled := self._compiled.get(key)) is None:  # It stays None in the interpreter.
-            self._compiled[key] = expand_runs[grid](*tensors, *arguments, num_warps=WARPS)
+            self._compiled[key] = expand_runs[grid](*arguments, num_warps=WARPS)
         else:
-            compiled[grid](*[own.data_ptr() for own in tensors], *arguments)
+            compiled[grid](*arguments)
 
 
 def _channel(
@@ -82,17 +82,14 @@ def _program(recipe: Recipe, columns: tuple[tuple[str, tuple[int, int]], ...], *
 
 def expand(arena: Arena, runs: Ints, shape: tuple[int, int], recipe: Recipe) -> Batch:
     device = arena.data.device
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    cuda = device.type == "cuda"
+    if cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return expand(arena, runs, shape, recipe)
     program = _program(recipe, tuple(arena.columns.items()), *[str(own.padding) for own in recipe.outputs])
-    parts, size = (runs.ravel(), program.channels), runs.nbytes + program.channels.nbytes
-    if size <= UNPINNED_BYTES or device.type != "cuda":
-        table = send(np.concatenate(parts), device)
-    else:
-        staging = host_buffer(size, device).view(torch.int64)
-        np.concatenate(parts, out=staging.numpy())
-        table = staging.to(device, non_blocking=True)
+    staging = torch.empty(runs.size + len(program.channels), dtype=torch.int64, pin_memory=cuda)
+    np.concatenate((runs.ravel(), program.channels), out=staging.numpy())
+    table = staging.to(device, non_blocking=True)
 
     wide = narrow = torch.empty((len(program.wide), *shape), dtype=torch.int64, device=device)
     if program.narrow:
