@@ -22,14 +22,8 @@ TESTS = [
     *(f"tests/fast/test_{name}.py" for name in ("decomposition", "packed_sampler", "sampling")),
 ]
 LEFT_OUT = [
-    *(
-        "[fast",
-        "memory_follows",
-        "draws_follow",
-        "rise_or_fall",
-        "even_out",
-        "reads_like",
-    ),  # No reference in them.
+    # These have no reference in them.
+    *("[fast", "memory_follows", "draws_follow", "rise_or_fall", "even_out", "reads_like"),
     *("loader", "gloo"),  # They start processes.
     "points_at",  # It would see mutmut's frames on the stack.
 ]

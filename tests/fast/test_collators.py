@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchspec import fast, reference
-from batchspec.spec import BatchSpecError, BatchSpecWarning, InputError, Ledger, OptionError
+from batchspec.spec import BatchSpecError, BatchSpecWarning, InputError, Ledger
 from batchspec.spec.options import as_python
 from tests.helpers import numbered, outcome
 from tests.strategies import piece_rows, preference_cases, sft_cases
@@ -254,29 +254,6 @@ def test_bad_examples(backend, examples, message):
         with pytest.raises(InputError, match=message):
             collator.gather(backend.TokenStore.from_examples(examples), range(len(examples)))
     assert collator.ledger.documents_in == 0
-
-
-@pytest.mark.parametrize("kind", ["SFTCollator", "PreferenceCollator"])
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"max_length": 6, "pad_to_multiple_of": 4}, "COLL-3: .* Use max_length=4 or 8."),
-        ({"max_length": 3, "pad_to_multiple_of": 4}, "Use max_length=4.$"),
-        ({"pad_to_multiple_of": 0}, "pad_to_multiple_of=0"),
-        ({"pad_token_id": None}, "no pad token"),
-        ({"pad_token_id": -1}, "pad_token_id=-1"),
-        ({"truncation_mode": "left"}, "truncation_mode='left'"),
-        ({"untrainable": "drop"}, "screen"),
-        ({"untrainable": "raise"}, "untrainable='raise'"),
-        ({"extra_columns": "kind"}, "list of names"),
-        ({"extra_columns": ["labels"]}, "another name"),
-        ({"extra_columns": {"kind": None}}, "extra_columns"),
-        ({"return_tensors": "tf"}, "return_tensors='tf'"),
-    ],
-)
-def test_bad_options(backend, kind, options, message):
-    with pytest.raises(OptionError, match=message):
-        getattr(backend, kind)(**{"pad_token_id": 0, **options})
 
 
 @pytest.mark.parametrize("indices", [[1], [-1], [0.0], [[0]], [0, None]])

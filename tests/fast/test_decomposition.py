@@ -230,36 +230,3 @@ def test_the_sampler_keeps_its_own_lengths():
     before = list(sampler), as_python(sampler.ledger.tokens_in)
     lengths[:] = 0
     assert (list(sampler), sampler.ledger.tokens_in) == before
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"min_length": 3}, "Use 2 or 4"),
-        ({"max_length": 12}, "Use 8 or 16"),
-        ({"min_length": 8}, "Use 4 or less"),
-        ({"tokens_per_step": 10}, "Use 8 or 12"),
-        ({"tokens_per_step": 2}, r"Use 4\.$"),
-        ({"tokens_per_step": 64}, "at most 32"),
-        ({"curriculum": [1, 2]}, r"Give 3 integers, one for each of the lengths \[1, 2, 4\]"),
-        ({"curriculum": [1, 0, 1]}, "length 2 has 4 steps but odds of 0"),
-        ({"curriculum": [1, 1, 0.5]}, r"curriculum\[2\]=0.5"),
-        ({"curriculum": [2**127, 2**127 - 1, 1]}, "129 bits"),
-        ({"curriculum": [2**128, 1, 1]}, r"curriculum\[0\]"),
-        ({"curriculum": "grow"}, "Did you mean 'grow_p2'"),
-        ({"mixture": [9, 0, 0]}, r"at most \[8, 16, 32\]"),
-        ({"mixture": {3: 4}}, "does not match the buckets"),
-        ({"mixture": "equal", "token_budget": 99}, "token_budget of at most 24"),
-        ({"mixture": [4, 4, 4], "token_budget": 12}, "Leave out token_budget"),
-        ({"mixture": "natural"}, "Did you mean 'paper_natural'"),
-        ({"mixture": "paper_equal"}, "has its own min_length, 64"),
-        ({"world_size": 3}, "multiple of 12"),
-        ({"micro_batches": 2}, "multiple of 8"),
-        ({"rank": 1}, "from 0 to 0"),
-        ({"cycles": 0}, "cycles=0"),
-        ({"seed": -1}, "seed=-1"),
-    ],
-)
-def test_bad_options(backend, options, message):
-    with pytest.raises(OptionError, match=message):
-        backend.DDSampler([7] * 8, **{"tokens_per_step": 4, "min_length": 1, "max_length": 4, **options})

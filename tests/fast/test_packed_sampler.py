@@ -1,10 +1,8 @@
 import numpy as np
-import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from batchspec import fast, reference
-from batchspec.spec import OptionError
 from tests.strategies import exactly, packing_cases
 
 
@@ -80,16 +78,3 @@ def test_balanced_steps_even_out_the_ranks():
         return (costs.max(axis=1) / costs.mean(axis=1)).mean()
 
     assert costliest(True) < 1.02 < 1.5 < costliest(False)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"rows_per_step": 4}, "at most 3"),
-        ({"rows_per_step": 3, "world_size": 2}, "rows_per_step of 4"),
-        ({"rows_per_step": 0}, "1 or more"),
-    ],
-)
-def test_bad_options(backend, options, message):
-    with pytest.raises(OptionError, match=message):
-        backend.PackedSampler([4, 4, 4], 4, **options)

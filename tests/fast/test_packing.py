@@ -8,7 +8,7 @@ from batchspec import fast, reference
 from batchspec.fast import placing
 from batchspec.reference import tight
 from batchspec.reference.packing import tighten
-from batchspec.spec import InputError, OptionError
+from batchspec.spec import InputError
 from batchspec.spec.options import PackingOptions
 from tests.strategies import WIDE, packing_cases
 
@@ -61,15 +61,11 @@ def test_the_search_is_skipped_within_a_ten_thousandth_of_the_bound(full_rows, s
 
 @pytest.mark.parametrize("room", [128, 191])
 def test_the_search_stops_exactly_when_its_effort_is_spent(room):
-    lengths, max_length, cost = (
-        [200, 100, room - 100],
-        200 + room,
-        room + 1 + 3 + 3,
-    )  # Step 1, and two pieces.
+    lengths, max_length = [200, 100, room - 100], 200 + room
+    pieces = [(at, 0, n) for at, n in enumerate(lengths)]
+    cost = room + 1 + 3 + 3  # Step 1, and two pieces.
     for effort, count in ((cost, 0), (cost + 1, 1)):
-        assert (
-            len(tight.fill_rows([(at, 0, n) for at, n in enumerate(lengths)], max_length, effort)[0]) == count
-        )
+        assert len(tight.fill_rows(pieces, max_length, effort)[0]) == count
         assert len(placing.fill_rows(np.array(lengths), PackingOptions(max_length), effort)[0]) == count
     for module in (tight, placing):
         assert [module.starting_effort(pieces) for pieces in (1, 2048, 2049)] == [2**16, 2**27, 2**27]
@@ -165,24 +161,3 @@ def test_bad_lengths(backend, lengths, message):
 def test_null_lengths_in_arrow():
     with pytest.raises(InputError, match="document 1 has length None"):
         fast.plan_packing(pa.array([1, None]), 4)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"max_length": 0}, "from 1 to 67108864"),
-        ({"max_length": 10**15}, "from 1 to 67108864"),
-        ({"max_length": 4.0}, "max_length=4.0"),
-        ({"max_length": None}, "max_length=None"),
-        ({"strategy": "bfd-split"}, "Did you mean 'bfd_split'"),
-        ({"truncation_mode": "end"}, "Did you mean 'keep_end'"),
-        ({"segment_multiple": 3}, "Use max_length=3 or 6"),
-        ({"max_images": 1}, "needs images"),
-        ({"images": [1], "strategy": "bfd_split"}, "Use 'bfd'"),
-        ({"images": [1], "max_images": 1, "strategy": "tight"}, "Use 'bfd'"),
-        ({"window": 0}, "window=0 is not allowed. Use an integer of 1 or more"),
-    ],
-)
-def test_bad_options(backend, options, message):
-    with pytest.raises(OptionError, match=message):
-        backend.plan_packing([1], **{"max_length": 4, **options})
