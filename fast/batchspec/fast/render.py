@@ -45,6 +45,7 @@ class HostRenderer:
             else:
                 fill.fill_mask(runs, out, COMPLETION if name == "completion_mask" else 0)
         if recipe.labels is not None:
+            kept = np.empty(size if recipe.masks else 0, np.int64)
             for shift in range(1 + recipe.shift):
                 labels = blank()
                 if recipe.labels == "input_ids" and not shift:
@@ -53,7 +54,7 @@ class HostRenderer:
                     allowed = read.LABELS if recipe.labels == "labels" else read.IDS
                     self._read(runs, (recipe.labels,), IGNORE, allowed, shift, labels)
                 for mask in recipe.masks:
-                    self._read(runs, (mask,), 0, read.MASK, shift, kept := np.empty(size, np.int64))
+                    self._read(runs, (mask,), 0, read.MASK, shift, kept)
                     fill.apply_mask(labels, kept, IGNORE)
                 fill.finish_labels(runs, labels, IGNORE, recipe.mask_first, shift == 1, layout.verdicts)
                 flat["shift_labels" if shift else "labels"] = labels

@@ -11,7 +11,7 @@ from batchspec.fast.device.triton_kernel import expand_runs
 from batchspec.fast.kernels import Ints
 from batchspec.fast.layout import Batch, Recipe
 
-BLOCK, WARPS = 1024, 4
+BLOCK = 1024
 
 _DERIVED = {
     "ATTENTION": "attention_mask",
@@ -62,7 +62,7 @@ class Program:
         key = tensors[0].device, documents < 2**31, runs < 2**31, size < 2**31, size % 16 == 0, size == 1
         grid, arguments = (-(-size // BLOCK), 1, 1), (*tensors, documents, runs, size, *self.constants)
         if (compiled := self._compiled.get(key)) is None:  # It stays None in the interpreter.
-            self._compiled[key] = expand_runs[grid](*arguments, num_warps=WARPS)
+            self._compiled[key] = expand_runs[grid](*arguments)
         else:
             compiled[grid](*arguments)
 

@@ -2,6 +2,8 @@
 
 A batch is a table of *runs*. A run is adjacent values of one document, or padding, and the runs tile the
 batch's rows laid end to end. The host and the devices fill their outputs from the same table.
+
+The kernels that allocate take no views in their loops: there each one costs an atomic count of references.
 """
 
 import numpy as np
@@ -33,22 +35,23 @@ VERDICT_SIZE = 5
 
 @inline
 def _put(
-    run: Ints, row: int, example: int, part: int, document: int, start: int, length: int, flags: int
+    runs: Ints, at: int, row: int, example: int, part: int, document: int, start: int, length: int, flags: int
 ) -> None:
-    run[ROW], run[EXAMPLE], run[PART], run[DOCUMENT] = row, example, part, document
-    run[START], run[LENGTH], run[FLAGS] = start, length, flags
-
-
-@view
-def _own(offsets: Ints, values: Ints, document: int) -> Ints:
-    """A document's part of ragged values. Without offsets, no document has any."""
-    return values[offsets[document] : offsets[document + 1]] if len(offsets) else values[:0]
+    runs[at, ROW], runs[at, EXAMPLE], runs[at, PART], runs[at, DOCUMENT] = row, example, part, document
+    runs[at, START], runs[at, LENGTH], runs[at, FLAGS] = start, length, flags
 
 
 @inline
-def _needed(edges: Ints, begin: int, end: int) -> int:
+def _span(offsets: Ints, document: int) -> tuple[int, int]:
+    """Where a document's part of ragged values lies. Without offsets, no document has any."""
+    return (offsets[document], offsets[document + 1]) if len(offsets) else (0, 0)
+
+
+@inline
+def _needed(offsets: Ints, edges: Ints, document: int, begin: int, end: int) -> int:
     """The length that a document's images need, if the window loses part of one. Otherwise 0."""
-    return edges[-1] if len(edges) and (begin > edges[0] or end < edges[-1]) else 0
+    low, high = _span(offsets, document)
+    return edges[high - 1] if low < high and (begin > edges[low] or end < edges[high - 1]) else 0
 
 
 @allocating_kernel
@@ -68,8 +71,9 @@ def cut_rows(
     """Cut rows of pieces, and divide them where a segment or an image begins or ends."""
     room = len(documents)
     for document in documents:
-        room += len(_own(segment_offsets, segment_ends, document))
-        room += len(_own(image_offsets, image_edges, document))
+        segment, segments = _span(segment_offsets, document)
+        edge, edges = _span(image_offsets, document)
+        room += segments - segment + edges - edge
     runs = np.empty((room, RUN_SIZE), np.int64)
     verdicts = np.zeros((VERDICT_SIZE, len(documents)), np.int64)
     count = 0
@@ -82,24 +86,21 @@ def cut_rows(
             document, passed = documents[piece], min(ahead, lengths[piece])
             at, kept = starts[piece] + passed, min(left, lengths[piece] - passed)
             ahead, left, end = ahead - passed, left - kept, at + kept
-            ends = _own(segment_offsets, segment_ends, document)
-            edges = _own(image_offsets, image_edges, document)
             verdicts[TOKENS_IN, piece], verdicts[TOKENS_OUT, piece] = lengths[piece], kept
-            verdicts[NEEDED, piece] = _needed(edges, at, end)
+            verdicts[NEEDED, piece] = _needed(image_offsets, image_edges, document, at, end)
             skip = skips[document] if len(skips) else 0
-            segment = edge = 0
-            flags = BEGINS
+            segment, segments = _span(segment_offsets, document)
+            edge, edges = _span(image_offsets, document)
+            flags, image = BEGINS, 0
             while at < end:
-                while segment < len(ends) and ends[segment] <= at:
-                    segment += 1
-                    flags = BEGINS
-                while edge < len(edges) and edges[edge] <= at:
-                    edge += 1
-                stop = min(
-                    end, ends[segment] if len(ends) else end, edges[edge] if edge < len(edges) else end
-                )
-                _put(runs[count], row, piece, 0, document, skip + at, stop - at, flags | IMAGE * (edge & 1))
-                runs[count, STORED_SEGMENT] = segment_offsets[document] + segment if len(ends) else 0
+                while segment < segments and segment_ends[segment] <= at:
+                    segment, flags = segment + 1, BEGINS
+                while edge < edges and image_edges[edge] <= at:
+                    edge, image = edge + 1, image ^ IMAGE
+                stop = min(end, segment_ends[segment]) if segment < segments else end
+                stop = min(stop, image_edges[edge]) if edge < edges else stop
+                _put(runs, count, row, piece, 0, document, skip + at, stop - at, flags | image)
+                runs[count, STORED_SEGMENT] = segment
                 count += 1
                 at, flags = stop, 0
     return runs[:count], verdicts
@@ -135,15 +136,15 @@ def cut_sides(
                 tail = min(completion, max_length - head)
             row = side * size + example
             if head:
-                _put(runs[count], row, example, 0, document, prompt - head if keep_end else 0, head, BEGINS)
+                _put(runs, count, row, example, 0, document, prompt - head if keep_end else 0, head, BEGINS)
                 count += 1
             if tail:
                 start, flags = completion - tail if keep_end else 0, COMPLETION | (0 if head else BEGINS)
-                _put(runs[count], row, example, 1 + side, document, start, tail, flags)
+                _put(runs, count, row, example, 1 + side, document, start, tail, flags)
                 count += 1
             verdicts[TOKENS_IN, example] += prompt + completion
             verdicts[TOKENS_OUT, example] += head + tail
-            verdicts[NEEDED, example] = _needed(_own(image_offsets, image_edges, document), 0, head)
+            verdicts[NEEDED, example] = _needed(image_offsets, image_edges, document, 0, head)
             if len(prompts):
                 verdicts[TRAINS, example] |= tail > 0 and head + tail > 1
             else:
@@ -163,7 +164,7 @@ def pad_segments(cut: Ints, multiple: int) -> Ints:
         length += cut[index, LENGTH]
         if index + 1 == len(cut) or cut[index + 1, FLAGS] & BEGINS:
             if length % multiple:
-                _put(runs[count], cut[index, ROW], -1, PADDING, 0, 0, multiple - length % multiple, 0)
+                _put(runs, count, cut[index, ROW], -1, PADDING, 0, 0, multiple - length % multiple, 0)
                 count += 1
             length = 0
     return runs[:count]
@@ -175,9 +176,9 @@ def place(cut: Ints, rows: int, flat: bool, multiple: int) -> tuple[Ints, int, A
     rows = 1 if flat else rows
     used = np.zeros(rows, np.int64)
     width = 1
-    for run in cut:
-        row = 0 if flat else run[ROW]
-        used[row] += run[LENGTH]
+    for at in range(len(cut)):
+        row = 0 if flat else cut[at, ROW]
+        used[row] += cut[at, LENGTH]
         width = max(width, used[row])
     width = (width + multiple - 1) // multiple * multiple
 
@@ -190,20 +191,20 @@ def place(cut: Ints, rows: int, flat: bool, multiple: int) -> tuple[Ints, int, A
             count += 1
             taken += 1
         if used[row] < width:
-            _put(runs[count], -1, -1, PADDING, 0, 0, width - used[row], BEGINS)
+            _put(runs, count, -1, -1, PADDING, 0, 0, width - used[row], BEGINS)
             count += 1
 
     bounds = np.zeros(count + 1, np.int32)
     target = position = segments = longest = 0
-    for run in runs[:count]:
-        if run[FLAGS] & BEGINS:
+    for at in range(count):
+        if runs[at, FLAGS] & BEGINS:
             position = 0
             segments += 1
-        elif run[FLAGS] & RESUMES:
-            position = run[POSITION]
-        run[TARGET], run[POSITION], run[SEGMENT] = target, position, segments - 1
-        target += run[LENGTH]
-        position += run[LENGTH]
+        elif runs[at, FLAGS] & RESUMES:
+            position = runs[at, POSITION]
+        runs[at, TARGET], runs[at, POSITION], runs[at, SEGMENT] = target, position, segments - 1
+        target += runs[at, LENGTH]
+        position += runs[at, LENGTH]
         bounds[segments] = target
         longest = max(longest, position)
     return runs[:count], width, bounds[: segments + 1], longest
