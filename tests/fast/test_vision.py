@@ -198,3 +198,27 @@ def test_a_family_that_is_not_known_to_pack_is_refused(llava):
             fast.VisionSFTCollator(llava, config=config)
     with pytest.raises(OptionError, match="config=model.config"):
         fast.VisionSFTCollator(llava).measure([])
+
+
+def test_weights_reach_padded_and_packed_batches(family):
+    processor, model, marker = family
+    examples = [own | {"example_weight": at + 0.5} for at, own in enumerate(make("chat", marker))]
+    collator = fast.VisionSFTCollator(processor, config=model.config)
+    padded, data = collator(examples), collator.measure(examples)
+    targets = padded["labels"] != -100
+    assert padded["loss_weights"].equal(targets * torch.tensor([[0.5], [1.5], [2.5]]))
+    packed = collator.gather_rows(data, [[(at, 0, length) for at, length in enumerate(data.lengths)]])
+    assert packed["loss_weights"][packed["labels"] != -100].equal(padded["loss_weights"][targets])
+
+
+def test_the_templates_options_count_under_assistant_only_loss(llava):
+    processor = copy.deepcopy(llava)
+    processor.chat_template = "{{ greeting }}" + processor.chat_template
+    plain = make("messages", "<image>")
+    greeted = [own | {"chat_template_kwargs": {"greeting": "Hello"}} for own in plain]
+    collator = fast.VisionSFTCollator(processor, assistant_only_loss=True)
+    assert all(
+        text.startswith("Hello") for text in llava.tokenizer.batch_decode(collator(greeted)["input_ids"])
+    )
+    with pytest.raises(InputError, match="examples 0 and 1 differ in chat_template_kwargs"):
+        collator([greeted[0], plain[1]])

@@ -24,7 +24,8 @@ class Rendered:
     text: str
     images: list[Any]
     completions: list[str]
-    messages: list[dict[str, Any]] | None = None
+    messages: list[dict[str, Any]] | None
+    template_options: dict[str, Any]
 
 
 class Processing:
@@ -62,25 +63,25 @@ class Processing:
                 )
         images = example.get("images") if example.get("image") is None else [example["image"]]
         images = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
-        messages = None
+        messages, options = None, dict(example.get("chat_template_kwargs") or {})
         if isinstance(example[first], str):
             text, completions = example[first], [example[side] for side in sides]
         else:
             messages, images = _with_images(index, example[first], images)
             answers = [_with_images(index, example[side], [])[0] for side in sides]
-            text, completions = self._apply_template(example, messages, answers)
+            text, completions = self._apply_template(messages, answers, options)
         if text.count(self.marker) != len(images) or any(self.marker in answer for answer in completions):
             raise _mismatch(index, len(images), text.count(self.marker), repr(self.marker))
-        return Rendered(index, text, images, completions, messages)
+        return Rendered(index, text, images, completions, messages, options)
 
     def _apply_template(
-        self, example: Mapping[str, Any], messages: list[Any], answers: list[list[Any]]
+        self, messages: list[Any], answers: list[list[Any]], options: dict[str, Any]
     ) -> tuple[str, list[str]]:
         if self.processor.chat_template is None:
             raise OptionError(
                 "the processor has no chat template. Set processor.chat_template, or pass plain text."
             )
-        options = {"tokenize": False, **(example.get("chat_template_kwargs") or {})}
+        options = {"tokenize": False, **options}
         if not answers:
             return self.processor.apply_chat_template(messages, **options), []
         ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
@@ -94,6 +95,14 @@ class Processing:
     ) -> tuple[list[dict[str, Any]], dict[str, Array]]:
         """Each example's per-token columns and ``image_spans``, and the batch's image tensors."""
         if assistant_masks:
+            first = rendered[0]
+            for other in rendered:
+                if other.template_options != first.template_options:
+                    raise InputError(
+                        f"examples {first.index} and {other.index} differ in chat_template_kwargs. Under "
+                        "assistant_only_loss, make them alike, or give each a prompt and a completion.",
+                        "COLL-2",
+                    )
             output = self.processor.apply_chat_template(
                 [example.messages for example in rendered],
                 tokenize=True,
@@ -101,6 +110,7 @@ class Processing:
                 return_tensors="pt",
                 return_assistant_tokens_mask=True,
                 processor_kwargs=dict(_AS_THEY_ARE),
+                **first.template_options,
             )
         else:
             images = [example.images for example in rendered]

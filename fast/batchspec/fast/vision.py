@@ -118,8 +118,8 @@ class VisionSFTCollator(VisionCollator):
     """Makes batches from examples with none, one or several images. It never emits part of an image.
 
     An example has ``images`` (or one ``image``), and one of: ``text``; ``messages``; or ``prompt`` and
-    ``completion``, as text or as messages. Text holds the processor's image token once for each image.
-    Arguments not listed here are as in `SFTCollator`.
+    ``completion``, as text or as messages. Text holds the processor's image token once for each image. An
+    ``example_weight`` gives ``loss_weights``. Arguments not listed here are as in `SFTCollator`.
 
     Args:
         processor: A transformers processor.
@@ -214,12 +214,12 @@ class VisionSFTCollator(VisionCollator):
             )
         tokenized, images = self._processing.process(rendered, self._assistant_only_loss)
         types = [name for name in TOKEN_TYPES if name in tokenized[0]]
-        for example, text in zip(tokenized, rendered):
+        for example, text, (_, raw) in zip(tokenized, rendered, examples):
             completion = self._processing.encode("".join(text.completions))
             prompt = len(example["input_ids"]) if text.completions and self._completion_only_loss else 0
             example |= {name: _types(example, name, len(completion)) for name in TOKEN_TYPES}
             example["input_ids"] = np.concatenate([example["input_ids"], completion])
-            example["image_count"] = len(text.images)
+            example |= {"image_count": len(text.images), "example_weight": raw.get("example_weight")}
             example["completion_mask"] = np.arange(len(example["input_ids"])) >= prompt
         return tokenized, images, types
 
