@@ -69,6 +69,31 @@ def test_a_weight_stays_with_its_text():
     ].to_pylist() == [2.0]
 
 
+@pytest.mark.parametrize("header", ["text,example_weight", "TEXT,EXAMPLE_WEIGHT", "Text,Example Weight"])
+def test_a_weight_in_a_table_is_read_as_a_number(tmp_path, header):
+    (path := tmp_path / "in.csv").write_text(f"{header}\na,0.5\nb,2\n")
+    store = data.read(path, tokenizer=byte_tokenizer())
+    assert [store[at]["example_weight"] for at in range(2)] == [0.5, 2.0]
+    for weight in ("heavy", "nan", ""):
+        path.write_text(f"{header}\na,0.5\nb,{weight}\n")
+        with pytest.raises(InputError, match="line 3: its 'example_weight' is .*, not a number"):
+            data.read(path, tokenizer=byte_tokenizer())
+
+
+def test_a_weight_that_the_first_rows_lack_does_not_vanish(tmp_path):
+    rows = [{"text": "a", "example_weight": None}] * 200 + [{"text": "b", "example_weight": 2.0}]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "in.parquet")
+    for path in (write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "in.parquet"):
+        with pytest.raises(InputError, match="201: it has 'example_weight', which the first rows lack"):
+            data.read(path, tokenizer=byte_tokenizer())
+
+
+@pytest.mark.parametrize("option", ["eos_token", "text_column", "chat_template"])
+def test_an_option_of_tokenizing_needs_a_tokenizer(tmp_path, option):
+    with pytest.raises(OptionError, match="need a tokenizer"):
+        data.read(write_jsonl(tmp_path / "in.jsonl", [{"input_ids": [1]}]), **{option: "x"})
+
+
 def test_each_error_says_what_to_do(cli, tmp_path):
     rows, tokenizer = [SHAPES["messages"]("a", "b")], byte_tokenizer()
     with pytest.raises(OptionError, match="no generation markers.*assistant_only_loss=False"):
@@ -77,6 +102,11 @@ def test_each_error_says_what_to_do(cli, tmp_path):
         data.tokenize(rows, tokenizer, chat_template="{{ raise_exception('no') }}", assistant_only_loss=False)
     with pytest.raises(InputError, match="example 1: its 'messages' must be messages"):
         data.tokenize([*rows, {"messages": [{"from": "human"}]}], tokenizer)
+    with pytest.raises(OptionError, match="'<end>' is not one of the tokenizer's tokens"):
+        data.tokenize([{"text": "a"}], tokenizer, eos_token="<end>")
+    assert data.tokenize([{"text": ""}], tokenizer, eos_token="<pad>")[0].to_pylist() == [
+        [tokenizer.pad_token_id]
+    ]
     with pytest.raises(InputError, match="tokenized already"):
         data.tokenize([{"input_ids": [1]}], tokenizer)
     arguments = (

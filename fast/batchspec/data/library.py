@@ -18,7 +18,7 @@ from batchspec.data.inputs import Inputs, find_files
 from batchspec.data.texts import Tokenizing, detect_text
 from batchspec.fast import TokenStore
 from batchspec.fast.tally import remove_folder
-from batchspec.spec import BatchSpecWarning, InputError
+from batchspec.spec import BatchSpecWarning, InputError, OptionError
 
 
 def read(
@@ -51,6 +51,8 @@ def read(
             chat_template=chat_template,
             assistant_only_loss=assistant_only_loss,
         )
+    elif eos_token or text_column or chat_template:
+        raise OptionError("eos_token, text_column and chat_template need a tokenizer. Pass one.")
     options = ReadOptions(tokenizing=tokenizing, columns=columns, skip_bad_rows=skip_bad_rows)
     found, folder = find_files(inputs), Path(tempfile.mkdtemp(prefix="batchspec-"))
     try:

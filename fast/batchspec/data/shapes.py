@@ -71,7 +71,7 @@ class Tokenized:
                 raise BadRow(f"it has no {name!r} (it has: {', '.join(map(repr, record)) or 'nothing'})")
             values = record[name]
             if name == WEIGHT:
-                check_weight(record)
+                check_weight(values)
                 continue
             if not isinstance(values, list):
                 raise BadRow(f"its {name!r} is {reprlib.repr(values)}, not a list")
@@ -101,9 +101,9 @@ class Tokenized:
         return pa.table(columns)
 
 
-def check_weight(record: dict[str, Any]) -> float:
+def check_weight(weight: object) -> float:
     """COLL-19."""
-    if not isinstance(weight := record.get(WEIGHT), int | float) or not abs(weight) < 2**53:
+    if not isinstance(weight, int | float) or not abs(weight) < 2**53:
         raise BadRow(f"its {WEIGHT!r} is {reprlib.repr(weight)}, not a number")
     return float(weight)
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -41,17 +42,28 @@ class Tokenizing:
 
 @dataclass(frozen=True)
 class Text:
-    """Rows whose `fields` hold text, or messages if `chat`. The first of several is a prompt."""
+    """Rows whose `fields` hold text, or messages if `chat`. The first of several is a prompt.
+
+    `weight` is the rows' own spelling of the column of weights, if they have one.
+    """
 
     how: Tokenizing
     fields: tuple[str, ...]
     chat: bool
-    weighted: bool
+    weight: str | None
 
     @property
     def keys(self) -> tuple[str, ...]:
         """Every column that is looked at."""
-        return (*self.fields, *("tools", "chat_template_kwargs") * self.chat, *[WEIGHT] * self.weighted)
+        return (
+            *self.fields,
+            *("tools", "chat_template_kwargs") * self.chat,
+            *[self.weight or WEIGHT] * (len(self.fields) < 3),
+        )
+
+    @property
+    def weighted(self) -> bool:
+        return self.weight is not None
 
     @property
     def masked(self) -> bool:
@@ -72,7 +84,17 @@ class Text:
 
     def check(self, record: dict[str, Any]) -> tuple[Any, float]:
         """What `convert` needs of a row. Raises `BadRow`."""
-        return self._render(record), check_weight(record) if self.weighted else 1.0
+        return self._render(record), self._weight(record.get(self.weight or WEIGHT))
+
+    def _weight(self, weight: Any) -> float:
+        if not self.weighted:
+            if weight is not None and WEIGHT in self.keys:
+                raise BadRow(f"it has {WEIGHT!r}, which the first rows lack")
+            return 1.0
+        if isinstance(weight, str):  # As in CSV.
+            with suppress(ValueError):
+                weight = float(weight)
+        return check_weight(weight)
 
     def convert(self, rows: list[Any]) -> pa.Table:
         """Checked rows as a table."""
@@ -179,7 +201,8 @@ def detect_text(sample: Sequence[dict[str, Any]], how: Tokenizing, where: str) -
     """The shape of rows that need tokenizing, from the first few. None if they are tokenized already."""
     filled = filled_keys(sample)
     shapes = _SHAPES if how.text_column is None else ((how.text_column,),)
-    spelled = {key.lower(): key for key in sorted(filled)} | {key: key for key in filled}  # As in "Text".
+    # A table's header may say "Text" or "Example Weight".
+    spelled = {key.lower().replace(" ", "_"): key for key in sorted(filled)} | {key: key for key in filled}
     found = (tuple(spelled[name] for name in shape) for shape in shapes if spelled.keys() >= set(shape))
     fields = next(found, None) if sample else shapes[-1]
     if fields is None:
@@ -195,7 +218,7 @@ def detect_text(sample: Sequence[dict[str, Any]], how: Tokenizing, where: str) -
         how,
         fields,
         2 * sum(isinstance(record.get(fields[0]), list) for record in sample) > len(sample),
-        WEIGHT in filled and len(fields) < 3,
+        spelled.get(WEIGHT) if len(fields) < 3 else None,
     )
     tokenizer = how.load()
     if shape.chat and not (how.chat_template or tokenizer.chat_template):
@@ -210,4 +233,8 @@ def detect_text(sample: Sequence[dict[str, Any]], how: Tokenizing, where: str) -
         check_generation_markers(how.chat_template or tokenizer.chat_template, other_way)
     if not shape.chat and not (how.eos_token or tokenizer.eos_token):
         raise OptionError("the tokenizer names no end token. Set its eos_token.")
+    if how.eos_token is not None and how.eos_token not in tokenizer.get_vocab():
+        raise OptionError(
+            f"eos_token={how.eos_token!r} is not one of the tokenizer's tokens. Give one that is."
+        )
     return shape
