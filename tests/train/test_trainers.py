@@ -161,3 +161,65 @@ def test_other_refusals(tmp_path):
     bare.processing_class = None
     with pytest.raises(OptionError, match="Pass pad_token_id"):
         train.use_packing(bare, 16)
+
+
+def test_decomposition_refuses_ranks_that_are_not_the_trainers(tmp_path):
+    for name in ("rank", "world_size", "micro_batches"):
+        with pytest.raises(OptionError, match=f"{name}=2 is not the trainer's"):
+            train.use_decomposition(make("Trainer", tmp_path), 16, min_length=2, max_length=8, **{name: 2})
+
+
+class Indexed(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def stream(rows):
+    return datasets.IterableDataset.from_generator(lambda: iter(rows))
+
+
+@pytest.mark.parametrize(
+    "container", [datasets.Dataset.from_list, fast.TokenStore.from_examples, list, Indexed, stream]
+)
+def test_packed_rows_in_any_container_need_a_model_that_isolates(tmp_path, container):
+    leaky = make("Trainer", tmp_path, model=load_model("bloom", tiny=True))
+    leaky.train_dataset = container([{"input_ids": [1, 2, 3, 4], "seq_lengths": [2, 2]}])
+    with pytest.raises(OptionError, match="padded batches"):
+        train.use_collator(leaky, fast.SFTCollator(0))
+    leaky.train_dataset = container([{"input_ids": [1, 2, 3, 4]}])
+    assert train.use_collator(leaky, fast.SFTCollator(0)) is leaky
+
+
+WEIGHTED = [row | {"example_weight": 2.0} for row in examples()]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_weights_that_nothing_would_apply_are_refused(tmp_path, kind):
+    trainer = make(kind, tmp_path, WEIGHTED)
+    for use in (
+        lambda: train.use_packing(trainer, 16),
+        lambda: train.use_decomposition(trainer, 16, min_length=2, max_length=8),
+        lambda: train.use_collator(trainer, fast.SFTCollator(0)),
+    ):
+        with pytest.raises(OptionError, match="ignore the loss_weights .* 'example_weight'"):
+            use()
+    with pytest.raises(OptionError, match="ignore the loss_weights .* weighting='example'"):
+        train.use_collator(make(kind, tmp_path), fast.SFTCollator(0, weighting="example"))
+
+
+def test_weights_reach_a_loss_of_the_users_own(tmp_path):
+    trainer, seen = make("Trainer", tmp_path, WEIGHTED, max_steps=1), []
+
+    def compute_loss(model, inputs, **options):
+        seen.extend(inputs.pop("loss_weights")[inputs["labels"] != -100].tolist())
+        return model(**inputs).loss
+
+    trainer.compute_loss = compute_loss
+    train.use_packing(trainer, 16).train()
+    assert set(seen) == {2.0}

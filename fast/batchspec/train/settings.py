@@ -1,11 +1,13 @@
 """Reading a trainer's settings and data, and refusing those that would silently undo the batching."""
 
+import inspect
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from batchspec.fast import TokenStore
 from batchspec.fast.arrow import is_in_arrow
 from batchspec.spec import InputError, OptionError, faults
-from batchspec.spec.collation import TARGET_MASKS
+from batchspec.spec.collation import TARGET_MASKS, WEIGHTS
 
 
 def is_a(trainer: Any, name: str) -> bool:
@@ -67,6 +69,22 @@ def check_settings(trainer: Any, *, sampled: bool) -> None:
             raise OptionError(f"{why}.")
 
 
+def check_weights(trainer: Any, columns: Collection[str], weighting: str | None = None) -> None:
+    """Refuse batches with ``loss_weights``, unless the user has code of their own that could apply them."""
+    sources = [f"the column {name!r}" for name in WEIGHTS if name in columns]
+    sources += [f"weighting={weighting!r}"] if weighting else []
+    stock = all(
+        str(getattr(method, "__module__", "")).partition(".")[0] in ("transformers", "trl")
+        for method in (trainer.compute_loss, trainer.training_step)
+    )
+    if sources and stock and "loss_weights" not in inspect.signature(trainer.model.forward).parameters:
+        raise OptionError(
+            f"{type(trainer).__name__} would ignore the loss_weights that come from {' and '.join(sources)}. "
+            "Override compute_loss to apply them, or leave that out.",
+            "COLL-19",
+        )
+
+
 def find_pad_token(trainer: Any, given: int | None) -> int:
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     owners = tokenizer, trainer.model.config.get_text_config()
@@ -80,6 +98,16 @@ def find_pad_token(trainer: Any, given: int | None) -> int:
             "there is no pad token and no end token. Pass pad_token_id: any id will do.", "COLL-1"
         )
     return pad
+
+
+def columns_of(dataset: Any) -> Collection[str]:
+    """The names of a data set's columns, as far as they can be told without using up an example."""
+    if isinstance(dataset, TokenStore):
+        return dataset._keys(())
+    if hasattr(dataset, "column_names"):  # Of a stream, they may be unknown. It can be started again.
+        return list(dataset.column_names or next(iter(dataset), ()))
+    indexed = hasattr(dataset, "__len__") and not hasattr(dataset, "__iter__")
+    return list(dataset[0]) if (indexed or isinstance(dataset, Sequence)) and len(dataset) else ()
 
 
 def without_spent_masks(trainer: Any, dataset: Any) -> Any:

@@ -15,7 +15,15 @@ from batchspec.spec.collation import POLICIES
 from batchspec.spec.options import PackingOptions, check_choice, check_flag
 from batchspec.train.hooks import Feed, attach
 from batchspec.train.isolation import check_model
-from batchspec.train.settings import check_settings, find_pad_token, is_a, store_of, without_spent_masks
+from batchspec.train.settings import (
+    check_settings,
+    check_weights,
+    columns_of,
+    find_pad_token,
+    is_a,
+    store_of,
+    without_spent_masks,
+)
 
 AnyTrainer = TypeVar("AnyTrainer")
 
@@ -95,6 +103,7 @@ def use_packing(
     packed = eval_packing is None or check_flag("eval_packing", eval_packing, None)
     check_settings(own, sampled=True)
     pad, store, dropped = find_pad_token(own, pad_token_id), store_of(own, own.train_dataset), Ledger()
+    check_weights(own, columns_of(store))
     if untrainable != "keep":
         judge = SFTCollator(
             pad, max_length=max_length if options.truncates else None, truncation_mode=truncation_mode
@@ -155,12 +164,13 @@ def use_decomposition(
     packed = eval_packing is not None and check_flag("eval_packing", eval_packing, None)
     check_settings(own, sampled=True)
     pad, store = find_pad_token(own, pad_token_id), store_of(own, own.train_dataset)
-    options = {
-        "seed": _seed(own),
-        **options,
-        "micro_batches": own.args.gradient_accumulation_steps,
-        **_ranks(own),
-    }
+    check_weights(own, columns_of(store))
+    for name, value in {"micro_batches": own.args.gradient_accumulation_steps, **_ranks(own)}.items():
+        if options.setdefault(name, value) != value:
+            raise OptionError(
+                f"{name}={options[name]!r} is not the trainer's, {value}. Leave it out.", "STEP-1"
+            )
+    options.setdefault("seed", _seed(own))
     sampler = DDSampler(store.lengths, tokens_per_step, **options)
     if packed:
         _require_isolation(own)
@@ -207,9 +217,11 @@ def use_collator(trainer: AnyTrainer, collator: Any, *, eval_packing: bool | Non
                 "only an SFTCollator can evaluate in another layout than it trains. Leave eval_packing out."
             )
         evaluating._options.padding_free = eval_packing
-    packed_rows = "seq_lengths" in (getattr(own.train_dataset, "column_names", None) or ())
-    if isinstance(collator, SFTCollator) and (packed_rows or text._options.padding_free or eval_packing):
-        _require_isolation(own)
+    if isinstance(text, SFTCollator):
+        columns = columns_of(own.train_dataset)
+        check_weights(own, columns, text._options.weighting)
+        if "seq_lengths" in columns or text._options.padding_free or eval_packing:
+            _require_isolation(own)
     own.args.remove_unused_columns = False  # Or the trainer would remove seq_lengths, and the masks.
     own.train_dataset = without_spent_masks(own, own.train_dataset)
     own.data_collator = collator
