@@ -90,7 +90,11 @@ def tight(arguments):
         detail=f"{over[0]:.4f}%; bfd: {over[1]:.2f}%",
     )
     cost("time, over bfd's", *best_times(ours, bfd), 10)
-    for name, max_length, most in (("wikipedia_bert_512", 512, 8_135_727), ("squad_384", 384, 40_631)):
+    for name, max_length, most in [
+        ("wikipedia_bert_512", 512, 8_135_727),
+        ("squad_384", 384, 40_631),
+        ("openchat_v1_2048", 2048, 4673),
+    ]:
         if (lengths := histogram(arguments, name)) is not None:
             report(name, len(fast.plan_packing(lengths, max_length, strategy="tight")), "", at_most=most)
 
