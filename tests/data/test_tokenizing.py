@@ -94,6 +94,19 @@ def test_an_option_of_tokenizing_needs_a_tokenizer(tmp_path, option):
         data.read(write_jsonl(tmp_path / "in.jsonl", [{"input_ids": [1]}]), **{option: "x"})
 
 
+def test_columns_are_picked_from_tokenized_rows_alone(cli, tmp_path):
+    def read(row):
+        return data.read(write_jsonl(path, [row]), tokenizer=byte_tokenizer(), columns=["kind"])
+
+    path = tmp_path / "in.jsonl"
+    assert set(read({"input_ids": [1], "labels": [1], "kind": [2]})[0]) == {"input_ids", "kind"}
+    assert "left out: 'labels'" in cli("stats", path, "--column", "kind").out
+    with pytest.raises(OptionError, match="holds text. Leave it out"):
+        read({"text": "a", "kind": [2]})
+    with pytest.raises(OptionError, match="holds pairs. Leave it out"):
+        read({"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": [3], "kind": [2]})
+
+
 def test_each_error_says_what_to_do(cli, tmp_path):
     rows, tokenizer = [SHAPES["messages"]("a", "b")], byte_tokenizer()
     with pytest.raises(OptionError, match="no generation markers.*assistant_only_loss=False"):

@@ -56,7 +56,7 @@ class Reading:
     assistant_only_loss: Annotated[bool, _reading("Of messages, only the assistant's are targets.")] = True
     columns: Annotated[
         list[str] | None,
-        _reading("Keep only input_ids and this per-token column. May be repeated.", "--column"),
+        _reading("Of tokenized rows, keep only input_ids and this column. May be repeated.", "--column"),
     ] = None
     skip_bad_rows: Annotated[bool, _reading("Pass over broken rows, and count them.", "--skip-bad-rows")] = (
         False

@@ -20,7 +20,7 @@ from batchspec.data.texts import Text, Tokenizing, detect_text
 from batchspec.fast.arrow import numpy_type
 from batchspec.fast.plan import offsets_of
 from batchspec.fast.randomness import hash_words, shuffled
-from batchspec.spec import InputError
+from batchspec.spec import InputError, OptionError
 from batchspec.spec.options import check_integer
 
 Progress = Callable[[str, int], Advance]
@@ -109,9 +109,15 @@ def read_corpus(
     return Corpus(parts, schema, left_out, bad_rows, faults, total)
 
 
-def detect_shape(sample: list[dict[str, Any]], options: ReadOptions, where: str) -> Tokenized | Text:
+def _detect_shape(sample: list[dict[str, Any]], options: ReadOptions, where: str) -> Tokenized | Text:
     text = options.tokenizing and detect_text(sample, options.tokenizing, where)
-    return text or detect_tokenized(sample, options.columns, where)
+    shape = text or detect_tokenized(sample, options.columns, where)
+    if sample and options.columns is not None and (text or "input_ids" not in shape.schema.names):
+        raise OptionError(
+            f"--column (columns, in Python) is for rows that have 'input_ids', and {where} holds "
+            f"{'text' if text else 'pairs'}. Leave it out."
+        )
+    return shape
 
 
 def _detect(sources: list[Source], options: ReadOptions) -> tuple[Tokenized | Text, list[str]]:
@@ -127,7 +133,7 @@ def _detect(sources: list[Source], options: ReadOptions) -> tuple[Tokenized | Te
                 break
         if sample:
             break
-    shape = detect_shape(sample, options, source.name)
+    shape = _detect_shape(sample, options, source.name)
     used = shape.keys if isinstance(shape, Text) else shape.schema.names
     return shape, [key for key in keys_of(sample) if key not in used]
 

@@ -39,7 +39,7 @@ def read(
 
     Args:
         inputs: Files, folders or globs.
-        columns: The per-token columns to keep beside ``input_ids``. By default, all.
+        columns: Of rows that have ``input_ids``, the per-token columns to keep beside it. By default, all.
         skip_bad_rows: Pass over broken rows, with a warning that counts them.
     """
     tokenizing = None
