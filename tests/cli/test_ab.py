@@ -46,6 +46,14 @@ def test_the_report(ab, tmp_path):
     assert again["runs"]["packed"]["curve"] == on["curve"]
 
 
+@pytest.mark.parametrize("weight", [{}, {"example_weight": 2.0}])
+def test_the_report_says_when_weights_are_ignored(ab, tmp_path, weight):
+    printed = ab([{"text": "abc"} | weight] * 4).out
+    for text in (printed, (tmp_path / "out/report.md").read_text()):
+        assert ("ignores the data's weights" in text) == bool(weight)
+    assert json.loads((tmp_path / "out/report.json").read_text())["weights_ignored"] == bool(weight)
+
+
 def test_bad_input(ab, tmp_path):
     assert "the slice is empty" in ab([{"input_ids": [1]}] * 3).err
     assert "the slice is empty" in ab([]).err

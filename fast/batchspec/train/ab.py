@@ -133,6 +133,7 @@ def compare(model: Any, store: TokenStore, settings: Settings, progress: Progres
         "examples": len(store),
         "held_out": held,
         "ledger": screened.to_dict(),
+        "weights_ignored": "loss_weights" in held_out[0],
         "held_out_loss_before": before,
         "predicted_speedup": runs["unpacked"]["positions"] / runs["packed"]["positions"],
         "measured_speedup": runs["unpacked"]["seconds"] / runs["packed"]["seconds"],

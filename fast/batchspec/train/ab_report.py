@@ -8,6 +8,7 @@ from batchspec.data.plots import figure
 
 REPORT = "report.json"
 REPORT_FORMAT = 1
+_WEIGHTS_IGNORED = "Both runs use the model's own loss, which ignores the data's weights."
 _MEASURES = {
     "seconds": ("Wall-clock time (s)", ",.1f"),
     "tokens_per_second": ("Real tokens a second", ",.0f"),
@@ -33,6 +34,7 @@ def summary(report: dict[str, Any]) -> str:
             f"from the positions. Held-out loss before training: {report['held_out_loss_before']:.3f}.",
             f"A packed step holds {on['examples_per_step'] / off['examples_per_step']:.1f} times the examples, "
             "so recheck the learning rate.",
+            *([_WEIGHTS_IGNORED] if report["weights_ignored"] else []),
         ]
     )
 
