@@ -100,7 +100,7 @@ def test_columns_are_picked_from_tokenized_rows_alone(cli, tmp_path):
 
     path = tmp_path / "in.jsonl"
     assert set(read({"input_ids": [1], "labels": [1], "kind": [2]})[0]) == {"input_ids", "kind"}
-    assert "left out: 'labels'" in cli("stats", path, "--column", "kind").out
+    assert "left out: 'labels'" in cli("stats", path, "--max-length", "8", "--column", "kind").out
     with pytest.raises(OptionError, match="holds text. Leave it out"):
         read({"text": "a", "kind": [2]})
     with pytest.raises(OptionError, match="holds pairs. Leave it out"):
