@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from batchspec.train.models.loading import load_model
+from batchspec.train.model.loading import load_model
 from tests.helpers import write_jsonl
 from tests.models import byte_tokenizer, llama
 

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from batchspec import fast
-from batchspec.train.models.loading import shrink
+from batchspec.train.model.loading import shrink
 
 VOCABULARY = 300
 WINDOW = {"sliding_window": 5}

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from batchspec.train.models import kernels
+from batchspec.train.model import kernels
 
 
 def plain_varlen(*arguments, **options):

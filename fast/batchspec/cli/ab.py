@@ -39,7 +39,7 @@ def ab(
     from batchspec.spec.options.checks import check_choice
     from batchspec.train.experiments.ab import Settings, compare
     from batchspec.train.experiments.ab_report import own_report, summary, write_report
-    from batchspec.train.models.loading import DTYPES, load_model
+    from batchspec.train.model.loading import DTYPES, load_model
 
     settings = Settings(
         model=model,

@@ -26,7 +26,7 @@ def check_model(
 ) -> None:
     """Check that a model keeps packed documents apart. Exits with 1 if it does not."""
     from batchspec import train
-    from batchspec.train.models.loading import load_model
+    from batchspec.train.model.loading import load_model
 
     loaded = load_model(model, tiny=tiny, attn_implementation=attn_implementation, dtype=dtype, device=device)
     verdict, refusal = train.check_model(loaded, max_length=max_length), None

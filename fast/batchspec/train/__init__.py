@@ -10,8 +10,8 @@ from batchspec.train.versions import check_versions  # noqa: E402
 
 check_versions("transformers")  # The modules below cannot be imported with an older one.
 
-from batchspec.train.models.attention import use_attention  # noqa: E402
-from batchspec.train.models.isolation import Isolation, check_model  # noqa: E402
+from batchspec.train.model.attention import use_attention  # noqa: E402
+from batchspec.train.model.isolation import Isolation, check_model  # noqa: E402
 from batchspec.train.sharing.trainers import use_sharing  # noqa: E402
 from batchspec.train.trainers.calls import use_collator, use_decomposition, use_packing  # noqa: E402
 

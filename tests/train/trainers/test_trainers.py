@@ -5,7 +5,7 @@ import trl
 
 from batchspec import fast, train
 from batchspec.spec import InputError, OptionError
-from batchspec.train.models.loading import load_model
+from batchspec.train.model.loading import load_model
 from tests.models import byte_tokenizer, llama
 from tests.train.runs import assert_close, examples, make, one_step, unpacked_step
 

@@ -18,9 +18,9 @@ from batchspec.spec import InputError, OptionError
 from batchspec.spec.columns import IGNORE
 from batchspec.spec.options.checks import check_integer
 from batchspec.spec.shapes import Batch, JsonObject
-from batchspec.train.models.attention import choose_attention
-from batchspec.train.models.lengths import Extent
-from batchspec.train.models.probes import Prober
+from batchspec.train.model.attention import choose_attention
+from batchspec.train.model.lengths import Extent
+from batchspec.train.model.probes import Prober
 
 
 @dataclass(kw_only=True)

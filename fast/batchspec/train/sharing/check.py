@@ -9,12 +9,12 @@ from torch import Tensor
 
 from batchspec.fast.kernels import Ints
 from batchspec.spec.shapes import Batch
-from batchspec.train.models import lengths
-from batchspec.train.models.audit import Audit
-from batchspec.train.models.interface import AUDIT, Unservable
-from batchspec.train.models.isolation import first_line, share_of, tolerances_of
-from batchspec.train.models.parts import probing
-from batchspec.train.models.probes import Prober
+from batchspec.train.model import lengths
+from batchspec.train.model.audit import Audit
+from batchspec.train.model.finding import probing
+from batchspec.train.model.interface import AUDIT, Unservable
+from batchspec.train.model.isolation import first_line, share_of, tolerances_of
+from batchspec.train.model.probes import Prober
 
 _WIDTH = 200  # Wider than one tile of the kernel.
 _BRANCH, _PADDING = 7, 3

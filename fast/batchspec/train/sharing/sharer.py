@@ -15,10 +15,10 @@ from transformers.utils import ModelOutput
 from batchspec.fast.kernels import Array, Ints
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.shapes import Batch
-from batchspec.train.models import lengths
-from batchspec.train.models.interface import SEGMENTS, Unservable, empty_mask, refuse_settings, serve_under
-from batchspec.train.models.parts import PREFIX, Conditions, attention_name, find_backbones, name_attention
-from batchspec.train.models.probes import Prober
+from batchspec.train.model import lengths
+from batchspec.train.model.finding import PREFIX, Conditions, attention_name, find_backbones, name_attention
+from batchspec.train.model.interface import SEGMENTS, Unservable, empty_mask, refuse_settings, serve_under
+from batchspec.train.model.probes import Prober
 from batchspec.train.sharing.check import check_tree
 from batchspec.train.sharing.heads import mark_nodes, share_head
 from batchspec.train.sharing.targets import pick_targets

@@ -8,8 +8,8 @@ import torch
 from transformers import Trainer
 
 from batchspec.spec import OptionError
-from batchspec.train.models.interface import Unservable
-from batchspec.train.models.parts import find_backbones, find_model, has_weights
+from batchspec.train.model.finding import find_backbones, find_model, has_weights
+from batchspec.train.model.interface import Unservable
 from batchspec.train.sharing.rollouts import RolloutHooks, why_order_matters
 from batchspec.train.sharing.sharer import Sharer, refusal
 from batchspec.train.trainers.columns import IMAGE_COLUMNS, columns_of

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding, pad
 
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.planning.prefixes import plan_prefixes
-from batchspec.train.models.boundaries import Paths, Segments
+from batchspec.train.model.boundaries import Paths, Segments
 
 
 class Tree(NamedTuple):

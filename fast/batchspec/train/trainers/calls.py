@@ -26,8 +26,8 @@ from batchspec.spec.options.collation import POLICIES, Policy, Weighting
 from batchspec.spec.options.mixing import StagedWeights
 from batchspec.spec.options.packing import Overlong, PackingOptions, TruncationMode
 from batchspec.spec.strategies import StrategyName
-from batchspec.train.models.attention import AttentionChoice
-from batchspec.train.models.lengths import Extent
+from batchspec.train.model.attention import AttentionChoice
+from batchspec.train.model.lengths import Extent
 from batchspec.train.trainers.checkpoints import Resumption
 from batchspec.train.trainers.collators import (
     check_kind,

@@ -20,8 +20,8 @@ from batchspec.spec.options.checks import as_python
 from batchspec.spec.options.collation import CollatorOptions, Weighting
 from batchspec.spec.options.packing import PackingOptions, TruncationMode
 from batchspec.spec.shapes import Batch, Example, GivenBatch
-from batchspec.train.models.parts import find_model
-from batchspec.train.models.routers import has_router
+from batchspec.train.model.finding import find_model
+from batchspec.train.model.routers import has_router
 from batchspec.train.trainers.columns import (
     IMAGE_COLUMNS,
     TrainerData,

@@ -6,11 +6,11 @@ from transformers import PreTrainedModel, Trainer
 
 from batchspec.spec.options.checks import check_choice
 from batchspec.spec.shapes import Batch
-from batchspec.train.models.attention import ATTENTIONS, AttentionChoice, choose_attention
-from batchspec.train.models.lengths import Extent
-from batchspec.train.models.parts import find_model, has_weights
-from batchspec.train.models.probes import Prober
-from batchspec.train.models.routers import route_real_tokens
+from batchspec.train.model.attention import ATTENTIONS, AttentionChoice, choose_attention
+from batchspec.train.model.finding import find_model, has_weights
+from batchspec.train.model.lengths import Extent
+from batchspec.train.model.probes import Prober
+from batchspec.train.model.routers import route_real_tokens
 
 _WAY_OUT = (
     "Train it on padded batches, with use_collator, or load it with another attn_implementation and try "

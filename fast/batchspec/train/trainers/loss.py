@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput
 from batchspec.spec import OptionError
 from batchspec.spec.columns import IGNORE
 from batchspec.spec.shapes import Batch
-from batchspec.train.models.parts import find_model
+from batchspec.train.model.finding import find_model
 from batchspec.train.trainers.takeover import Takeover, is_a, is_stock
 
 

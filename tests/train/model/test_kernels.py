@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchspec.train.models import kernels
-from batchspec.train.models.boundaries import Segments
-from batchspec.train.models.kernels import Attention, attend
+from batchspec.train.model import kernels
+from batchspec.train.model.boundaries import Segments
+from batchspec.train.model.kernels import Attention, attend
 from batchspec.train.sharing.trees import grow_tree
 from tests.strategies import quick_with
 from tests.train.plain_varlen import stand_in

@@ -10,21 +10,10 @@ from transformers import PreTrainedModel
 
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.options.checks import check_integer
-from batchspec.train.models import lengths
-from batchspec.train.models.audit import Audit
-from batchspec.train.models.boundaries import keep_apart, read_segments
-from batchspec.train.models.interface import (
-    AUDIT,
-    REPLACEABLE,
-    SEGMENTS,
-    Unservable,
-    empty_mask,
-    is_empty_mask,
-    refuse_settings,
-)
-from batchspec.train.models.isolation import check_isolation, first_line
-from batchspec.train.models.lengths import Extent
-from batchspec.train.models.parts import (
+from batchspec.train.model import lengths
+from batchspec.train.model.audit import Audit
+from batchspec.train.model.boundaries import keep_apart, read_segments
+from batchspec.train.model.finding import (
     PREFIX,
     Conditions,
     attention_name,
@@ -34,7 +23,18 @@ from batchspec.train.models.parts import (
     name_attention,
     probing,
 )
-from batchspec.train.models.probes import Prober
+from batchspec.train.model.interface import (
+    AUDIT,
+    REPLACEABLE,
+    SEGMENTS,
+    Unservable,
+    empty_mask,
+    is_empty_mask,
+    refuse_settings,
+)
+from batchspec.train.model.isolation import check_isolation, first_line
+from batchspec.train.model.lengths import Extent
+from batchspec.train.model.probes import Prober
 from batchspec.train.versions import check_versions
 
 AnyModel = TypeVar("AnyModel", bound=torch.nn.Module)

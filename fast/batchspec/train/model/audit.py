@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchspec.train.models.boundaries import Segments
-from batchspec.train.models.interface import AUDIT, SEGMENTS, Unservable, eager_attention, end_to_end
-from batchspec.train.models.kernels import Attention, attend
+from batchspec.train.model.boundaries import Segments
+from batchspec.train.model.interface import AUDIT, SEGMENTS, Unservable, eager_attention, end_to_end
+from batchspec.train.model.kernels import Attention, attend
 
 _ABOUT_THE_BATCH = {
     "position_ids",

@@ -5,7 +5,7 @@ import torch
 
 from batchspec import train
 from batchspec.spec import InputError, OptionError
-from batchspec.train.models.loading import load_model
+from batchspec.train.model.loading import load_model
 from tests.models import llama
 from tests.train.families import documents, llama4, longrope, packed, tiny
 

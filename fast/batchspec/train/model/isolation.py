@@ -10,11 +10,11 @@ from torch import Tensor
 from batchspec.fast.kernels import Ints
 from batchspec.spec import OptionError
 from batchspec.spec.options.checks import check_integer
-from batchspec.train.models import lengths
-from batchspec.train.models.interface import Unservable
-from batchspec.train.models.lengths import Extent, Threshold
-from batchspec.train.models.parts import Conditions, describe, find_model, has_weights, probing
-from batchspec.train.models.probes import Prober
+from batchspec.train.model import lengths
+from batchspec.train.model.finding import Conditions, describe, find_model, has_weights, probing
+from batchspec.train.model.interface import Unservable
+from batchspec.train.model.lengths import Extent, Threshold
+from batchspec.train.model.probes import Prober
 from batchspec.train.versions import check_versions
 
 _BEFORE, _PROBE = 9, 7

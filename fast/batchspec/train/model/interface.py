@@ -15,9 +15,9 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from batchspec.spec import OptionError
-from batchspec.train.models.boundaries import Segments
-from batchspec.train.models.kernels import Attention, attend
-from batchspec.train.models.parts import PREFIX, attention_name
+from batchspec.train.model.boundaries import Segments
+from batchspec.train.model.finding import PREFIX, attention_name
+from batchspec.train.model.kernels import Attention, attend
 
 REPLACEABLE = ("sdpa", "eager")
 """The attentions that reach a packed row through a dense mask."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from batchspec.train.models.boundaries import Paths, Segments
+from batchspec.train.model.boundaries import Paths, Segments
 
 _VARLEN_SHARES_KEY_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _VARLEN_LARGEST_HEAD = 256

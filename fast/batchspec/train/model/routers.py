@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from batchspec.spec.shapes import GivenBatch
-from batchspec.train.models.parts import find_backbones
+from batchspec.train.model.finding import find_backbones
 
 
 def has_router(model: PreTrainedModel) -> bool:
