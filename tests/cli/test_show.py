@@ -1,7 +1,7 @@
 import pytest
 
 from batchspec import data
-from tests.data.chats.stock import chat, tokenizer_for
+from tests.fast.chats.stock import chat, tokenizer_for
 from tests.helpers import write_jsonl
 
 

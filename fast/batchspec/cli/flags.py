@@ -109,9 +109,9 @@ class Reading:
         head: int | None = None,
     ) -> Iterator[list["Job"]]:
         """Read each group of inputs as a corpus of its own."""
-        from batchspec.data.chats.encoding import Tokenizing
         from batchspec.data.jobs.job import Running, open_jobs
         from batchspec.data.readers.corpus import ReadOptions
+        from batchspec.fast.chats.encoding import Tokenizing
 
         tokenizing = None
         if self.tokenizer is not None:

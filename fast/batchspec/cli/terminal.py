@@ -57,7 +57,7 @@ def show_ledger(ledger: Ledger) -> None:
 
 def show_notes(notes: Mapping[str, Any], prefix: str = "") -> None:
     """Print what the reader read, and what it did not use."""
-    from batchspec.data.notes import Notes, name_some, passed_over_sentences
+    from batchspec.fast.core.notes import Notes, name_some, passed_over_sentences
 
     sentences = passed_over_sentences(notes["why_passed_over"])
     if sentences or len(notes["files_read"]) > 1:

@@ -11,9 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchspec.data.chats.encoding import AnyTokenizer, Tokenizing
 from batchspec.data.engines import Engine
-from batchspec.data.notes import Notes, passed_over_sentences
 from batchspec.data.readers.blocks import TableBlock
 from batchspec.data.readers.corpus import ReadOptions, no_progress, read_corpora
 from batchspec.data.readers.detection import SAMPLE_ROWS
@@ -21,12 +19,14 @@ from batchspec.data.readers.finding.inputs import Inputs, find_files
 from batchspec.data.readers.finding.walking import Reason
 from batchspec.data.readers.texts import detect_text
 from batchspec.data.readers.tokens.layouts import TokenType
-from batchspec.data.rows import BadRow, Record
 from batchspec.data.writers.output import TMPDIR_ADVICE, writing_to
 from batchspec.fast import TokenStore
 from batchspec.fast.chats.cutting import CutTurns
+from batchspec.fast.chats.encoding import AnyTokenizer, Tokenizing
 from batchspec.fast.collation.tally import remove_folder
 from batchspec.fast.core.arrow import is_in_arrow, visible_columns
+from batchspec.fast.core.notes import Notes, passed_over_sentences
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.fast.storage.stamps import Watch, require_unchanged
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.garbage import rare_collections

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from batchspec.data.readers.source import Source
-from batchspec.data.rows import BadRow, Record
 from batchspec.fast.core.arrow import from_numpy, is_list
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.fast.kernels import Ints
 
 _MAPPED_ROWS = 2**14

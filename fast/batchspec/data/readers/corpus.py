@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchspec.data.chats.encoding import Tokenizing
 from batchspec.data.engines import Advance, Engine
-from batchspec.data.notes import Notes
 from batchspec.data.readers.detection import detect_shape
 from batchspec.data.readers.formats import PART_BYTES, split
 from batchspec.data.readers.schemas import conform, widest_schema
@@ -22,7 +20,9 @@ from batchspec.data.readers.spool import SHOWN_FAULTS, Part, Spool, count_rows
 from batchspec.data.readers.texts import Text
 from batchspec.data.readers.tokens.documents import check_token_options, find_documents
 from batchspec.data.readers.tokens.layouts import TokenType
+from batchspec.fast.chats.encoding import Tokenizing
 from batchspec.fast.core.lengths import offsets_of
+from batchspec.fast.core.notes import Notes
 from batchspec.fast.core.randomness import hash_words, shuffled
 from batchspec.fast.storage.stamps import Stamp
 from batchspec.spec import InputError

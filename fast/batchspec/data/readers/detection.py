@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from batchspec.data.chats.encoding import Tokenizing
 from batchspec.data.readers.formats import read_blocks
 from batchspec.data.readers.formats.tokens import MASK
 from batchspec.data.readers.shapes import Tokenized, detect_tokenized
 from batchspec.data.readers.source import Source
 from batchspec.data.readers.spool import bad_row
 from batchspec.data.readers.texts import Text, detect_text
-from batchspec.data.rows import BadRow, Record
+from batchspec.fast.chats.encoding import Tokenizing
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError, OptionError
 
 SAMPLE_ROWS = 100

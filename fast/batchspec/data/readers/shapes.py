@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchspec.data.notes import Notes
-from batchspec.data.rows import BadRow, Record
 from batchspec.fast.core.arrow import is_list, is_number, list_offsets, to_numpy
+from batchspec.fast.core.notes import Notes
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError
 from batchspec.spec.columns import (
     BITS,

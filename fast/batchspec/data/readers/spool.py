@@ -10,14 +10,14 @@ from typing import Any
 import pyarrow as pa
 
 from batchspec.data.engines import Advance
-from batchspec.data.notes import Notes
 from batchspec.data.readers.blocks import Block
 from batchspec.data.readers.formats import read_blocks
 from batchspec.data.readers.shapes import Tokenized
 from batchspec.data.readers.source import Source
 from batchspec.data.readers.texts import Text, TextRow
-from batchspec.data.rows import BadRow
 from batchspec.data.writers.tables import write_arrow
+from batchspec.fast.core.notes import Notes
+from batchspec.fast.core.records import BadRow
 from batchspec.fast.core.threads import cpu_count, map_ahead
 from batchspec.fast.kernels import Ints
 from batchspec.fast.storage.stamps import Stamp, require_unchanged

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from batchspec.data.chats.encoding import Encoder, Rendered, Tokenizing, Tokens
-from batchspec.data.chats.layouts import KEYS, KNOWN, Example, Row, UnknownLayout, read_example
-from batchspec.data.notes import Notes
 from batchspec.data.readers.shapes import WEIGHT, check_number, filled_keys, keys_of
-from batchspec.data.rows import BadRow, Record
+from batchspec.fast.chats.encoding import Encoder, Rendered, Tokenizing, Tokens
+from batchspec.fast.chats.layouts import KEYS, KNOWN, Example, Row, UnknownLayout, read_example
 from batchspec.fast.core.arrow import from_numpy, list_array, numpy_type
 from batchspec.fast.core.lengths import offsets_of
+from batchspec.fast.core.notes import Notes
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError, OptionError
 from batchspec.spec.preferences import PAIR_IDS, PAIRED, UNPAIRED
 

@@ -10,7 +10,7 @@ from batchspec.data.readers.blocks import Block, RecordBlock
 from batchspec.data.readers.limits import MAX_ROW_BYTES, TOO_LONG
 from batchspec.data.readers.source import Source
 from batchspec.data.readers.text import read_lines
-from batchspec.data.rows import BadRow, Record
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError
 
 _SEPARATORS = ",\t;|"

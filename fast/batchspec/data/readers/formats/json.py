@@ -10,7 +10,7 @@ from batchspec.data.readers.formats.jsonl import DECODER, as_record, too_deep
 from batchspec.data.readers.limits import MAX_ROW_BYTES, TOO_DEEP, TOO_LONG
 from batchspec.data.readers.source import Source
 from batchspec.data.readers.text import read_chunks
-from batchspec.data.rows import BadRow, Record
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError
 
 _SPACE = re.compile(r"[ \t\r\n]*")

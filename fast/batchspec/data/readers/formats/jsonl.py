@@ -20,8 +20,8 @@ from batchspec.data.readers.formats.jsonl_kernel import parse
 from batchspec.data.readers.limits import MAX_NESTING, TOO_DEEP, TOO_LONG
 from batchspec.data.readers.source import Source
 from batchspec.data.readers.text import is_plain, lines_before, read_lines
-from batchspec.data.rows import BadRow, Record
 from batchspec.fast.core.arrow import from_numpy, list_array, numpy_type
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.fast.kernels import Ints
 
 _MOST_KEYS = 256  # In a block that the kernel parses.

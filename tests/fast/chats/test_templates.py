@@ -9,7 +9,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from batchspec import data, fast
 from batchspec.spec import InputError
-from tests.data.chats.stock import (
+from tests.fast.chats.stock import (
     MARKED,
     STOCK,
     TEMPLATES,

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from batchspec import data, fast
 from batchspec.spec import InputError, OptionError
-from tests.data.chats.stock import call, chat, result, targets, tokenized, tokenizer_for, tool
+from tests.fast.chats.stock import call, chat, result, targets, tokenized, tokenizer_for, tool
 from tests.helpers import warnings_of, write_jsonl
 from tests.models import byte_tokenizer
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any, Literal, TypeAlias
 
-from batchspec.data.chats.messages import decoded, read_messages, read_tools, say
-from batchspec.data.rows import BadRow, Record
 from batchspec.fast.chats.marks import Message
+from batchspec.fast.chats.messages import decoded, read_messages, read_tools, say
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec.shapes import JsonObject
 
 Part: TypeAlias = str | list[Message]

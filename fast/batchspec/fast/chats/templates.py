@@ -9,10 +9,8 @@ from functools import cached_property, partial
 from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
-from batchspec.data.chats.messages import IS_TARGET, ROLES
-from batchspec.data.notes import Notes
-from batchspec.data.rows import BadRow
 from batchspec.fast.chats.marks import REASONING, Located, Message, Span, locate, tags_in
+from batchspec.fast.chats.messages import IS_TARGET, ROLES
 from batchspec.fast.chats.targets import (
     ANSWER,
     CALL,
@@ -24,6 +22,8 @@ from batchspec.fast.chats.targets import (
     has_generation_markers,
     learn_frame,
 )
+from batchspec.fast.core.notes import Notes
+from batchspec.fast.core.records import BadRow
 from batchspec.spec.errors import require
 from batchspec.spec.shapes import JsonObject
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from batchspec.data.chats.layouts import Example
-from batchspec.data.chats.messages import IS_TARGET
-from batchspec.data.chats.templates import Rendering, Template, refusal
-from batchspec.data.chats.tokenizers import Encoded, encode, load_tokenizer
-from batchspec.data.notes import Notes
-from batchspec.data.rows import BadRow
 from batchspec.fast.chats.cutting import CUT_TURNS, CutTurns, cut_conversation
+from batchspec.fast.chats.layouts import Example
 from batchspec.fast.chats.marks import Message
+from batchspec.fast.chats.messages import IS_TARGET
 from batchspec.fast.chats.targets import tokens_over
+from batchspec.fast.chats.templates import Rendering, Template, refusal
+from batchspec.fast.chats.tokenizers import Encoded, encode, load_tokenizer
+from batchspec.fast.core.notes import Notes
+from batchspec.fast.core.records import BadRow
 from batchspec.fast.kernels import Array
 from batchspec.spec import OptionError
 from batchspec.spec.options.checks import check_choice, check_integer

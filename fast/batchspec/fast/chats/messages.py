@@ -5,8 +5,8 @@ import reprlib
 from contextlib import suppress
 from typing import Any
 
-from batchspec.data.rows import BadRow, Record
 from batchspec.fast.chats.marks import Message
+from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec.shapes import JsonObject
 
 IS_TARGET = "batchspec_is_target"

@@ -1,1 +1,0 @@
-"""From the layouts that people have to one form, and from that to tokens."""
