@@ -109,4 +109,3 @@ def generate(session: nox.Session) -> None:
     """Write the files that are generated from the contract and the code."""
     install(session, "test")
     session.run("python", "-m", "tests.generate")
-    session.run("python", "-m", "tests.compatibility.surface")

@@ -1,6 +1,7 @@
 import ast
 import sys
 from collections import Counter
+from graphlib import TopologicalSorter
 from typing import get_args
 
 import pytest
@@ -36,8 +37,29 @@ def test_each_package_stands_alone_and_imports_no_private_name(package):
         for top, *rest in imports(path):
             if top == "batchspec":
                 assert not any(name.startswith("_") for name in rest), path
-            elif package.name in ("spec", "reference"):
+            elif package.name in ("spec", "runtime", "reference"):
                 assert top in sys.stdlib_module_names, path
+
+
+def source_modules():
+    """Each module's path, by its name."""
+    return {
+        ".".join(path.relative_to(package.parents[1]).with_suffix("").parts).removesuffix(".__init__"): path
+        for package in PACKAGES
+        for path in package.rglob("*.py")
+    }
+
+
+def test_no_modules_import_each_other():
+    """Not through others either, and not inside a function or for an annotation."""
+    modules = source_modules()
+
+    def imported(path):
+        for parts in imports(path):
+            whole, parent = ".".join(parts), ".".join(parts[:-1])
+            yield whole if whole in modules else parent
+
+    TopologicalSorter({name: set(imported(path)) - {name} for name, path in modules.items()}).prepare()
 
 
 def test_no_folder_is_crowded():

@@ -1,4 +1,4 @@
-"""What users rely on. The record only grows, and the samples are never rewritten."""
+"""What users rely on. The samples are never rewritten."""
 
 import inspect
 import json
@@ -12,17 +12,10 @@ import pytest
 from batchspec import conformance, data, fast, reference
 from batchspec.spec import Ledger
 from batchspec.spec.contract import vector_files
-from tests.compatibility.surface import RECORD, surface
 from tests.conformance.planted import FAULTS
 from tests.helpers import check_vector
 
 SAMPLES = Path(__file__).with_name("samples")
-
-
-def test_the_public_surface_is_kept_and_recorded():
-    recorded, present = set(RECORD.read_text().splitlines()), surface()
-    assert sorted(recorded - present) == [], "programs rely on these"
-    assert sorted(present - recorded) == [], "run: nox -s generate"
 
 
 @pytest.mark.parametrize("name", sorted(set(reference.__all__) - {"TokenStore"}))

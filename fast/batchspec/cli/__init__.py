@@ -21,8 +21,8 @@ from batchspec.cli.show import show
 from batchspec.cli.stats import stats
 from batchspec.cli.terminal import complain
 from batchspec.cli.vectors import vectors
+from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import CONTRACT_VERSION, BatchSpecError
-from batchspec.spec.garbage import rare_collections
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (demo, show, stats, pack, decompose, mix, ab, check, check_model, rule, vectors):

@@ -28,8 +28,8 @@ from batchspec.fast.core.arrow import is_in_arrow, visible_columns
 from batchspec.fast.core.notes import Notes, passed_over_sentences
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.fast.storage.stamps import Watch, require_unchanged
+from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
-from batchspec.spec.garbage import rare_collections
 from batchspec.spec.shapes import Example
 
 

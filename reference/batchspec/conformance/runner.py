@@ -24,9 +24,9 @@ from batchspec.conformance.search import Search, cause_of
 from batchspec.conformance.trial import Case
 from batchspec.conformance.values import abridged, plain
 from batchspec.conformance.verdicts import Broken, Crash, NotReached
+from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import BatchSpecWarning, rules
 from batchspec.spec.errors import require
-from batchspec.spec.garbage import rare_collections
 from batchspec.spec.options.checks import check_choice, check_integer
 from batchspec.spec.shapes import JsonObject
 

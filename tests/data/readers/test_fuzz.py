@@ -12,7 +12,7 @@ from batchspec import data
 from batchspec.data.readers import text
 from batchspec.data.readers.formats import read_blocks
 from batchspec.data.readers.formats.jsonl import _Lines, too_deep
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.spec import InputError
 from tests.data import files
 
@@ -48,7 +48,7 @@ def in_chunks_of(size):
 
 
 def records(path, kind):
-    return [row for block in read_blocks(Source(path, path.name, kind)) for _, row in block.records()]
+    return [row for block in read_blocks(FileSource(path, path.name, kind)) for _, row in block.records()]
 
 
 @given(

@@ -11,8 +11,8 @@ import pytest
 
 from batchspec import fast, reference
 from batchspec.fast.storage import store as storage
+from batchspec.runtime.locks import COUNTING
 from batchspec.spec import Ledger
-from batchspec.spec.locks import COUNTING
 from tests.helpers import numbered, warnings_of
 
 THREADS = 4

@@ -26,8 +26,8 @@ from batchspec.data.readers.corpus import (
 )
 from batchspec.data.readers.finding.inputs import Found, Inputs, find_files
 from batchspec.data.readers.shapes import WEIGHT
-from batchspec.data.readers.source import Source
-from batchspec.data.readers.spool import Part
+from batchspec.data.readers.source import FileSource
+from batchspec.data.readers.spool import CorpusPart
 from batchspec.data.writers.output import TMPDIR_ADVICE, drafting, writing_to
 from batchspec.data.writers.tables import dataset_files
 from batchspec.fast.core.gathering import lengths_of, read_columns
@@ -50,7 +50,7 @@ class Running:
     complain: Callable[[str], None] = print
 
 
-def _measure(part: Part, packings: Sequence[PackingOptions], stem: Path, advance: Advance) -> None:
+def _measure(part: CorpusPart, packings: Sequence[PackingOptions], stem: Path, advance: Advance) -> None:
     columns = read_columns(part.table())
     np.save(f"{stem}-lengths.npy", lengths_of(columns))
     np.save(
@@ -69,7 +69,7 @@ class Job:
 
     corpus: Corpus
     reading: ReadOptions
-    sources: list[Source]
+    sources: list[FileSource]
     found: Found
     folder: Path
     engine: Engine
@@ -256,7 +256,7 @@ def open_jobs(
             ]
 
 
-def _hashing(sources: list[Source], engine: Engine, eagerly: bool) -> Callable[[], list[str]]:
+def _hashing(sources: list[FileSource], engine: Engine, eagerly: bool) -> Callable[[], list[str]]:
     tasks = [partial(_hash, path) for source in sources for path in source.files]
     digests = cache(partial(engine.run, tasks, no_progress("", 0)))
     return in_background(digests) if eagerly else digests

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.fast.core.arrow import from_numpy, is_list
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.fast.kernels import Ints
@@ -117,7 +117,7 @@ def _as_values(column: pa.ChunkedArray) -> list[Any]:
         return [value for row in range(len(column)) for value in _as_values(column.slice(row, 1))]
 
 
-def mapped_blocks(table: pa.Table, source: Source) -> Iterator[Block]:
+def mapped_blocks(table: pa.Table, source: FileSource) -> Iterator[Block]:
     """The blocks of a table that is a view of the source's files."""
     for first in range(0, len(table), _MAPPED_ROWS):
         rows = table.slice(first, _MAPPED_ROWS)

@@ -15,8 +15,8 @@ from batchspec.data.readers.detection import detect_shape
 from batchspec.data.readers.formats import PART_BYTES, split
 from batchspec.data.readers.schemas import conform, widest_schema
 from batchspec.data.readers.shapes import PADDING_MASK
-from batchspec.data.readers.source import Source
-from batchspec.data.readers.spool import SHOWN_FAULTS, Part, Spool, count_rows
+from batchspec.data.readers.source import FileSource
+from batchspec.data.readers.spool import SHOWN_FAULTS, CorpusPart, Spool, count_rows
 from batchspec.data.readers.texts import Text
 from batchspec.data.readers.tokens.documents import check_token_options, find_documents
 from batchspec.data.readers.tokens.layouts import TokenType
@@ -73,7 +73,7 @@ class Corpus:
         has_chats: Whether the rows were conversations.
     """
 
-    parts: list[Part]
+    parts: list[CorpusPart]
     schema: pa.Schema
     left_out: list[str]
     bad_rows: int
@@ -99,12 +99,12 @@ class Corpus:
         return pa.concat_tables(tables) if tables else self.schema.empty_table()
 
 
-def _mapped_files(source: Source) -> tuple[Stamp, ...]:
+def _mapped_files(source: FileSource) -> tuple[Stamp, ...]:
     return source.stamps if source.documents is None else (*source.stamps, Stamp.of(source.documents.path))
 
 
 def read_corpora(
-    groups: Sequence[list[Source]], options: ReadOptions, folder: Path, engine: Engine, progress: Progress
+    groups: Sequence[list[FileSource]], options: ReadOptions, folder: Path, engine: Engine, progress: Progress
 ) -> list[Corpus]:
     """Read each group of sources apart, spooling into `folder` what cannot be mapped as it is."""
     check_token_options(
@@ -119,7 +119,7 @@ def read_corpora(
 
 
 def _read_corpus(
-    sources: list[Source], options: ReadOptions, folder: Path, engine: Engine, progress: Progress
+    sources: list[FileSource], options: ReadOptions, folder: Path, engine: Engine, progress: Progress
 ) -> Corpus:
     sources = find_documents(
         sources,
@@ -170,11 +170,11 @@ def _read_corpus(
     return Corpus(parts, schema, left_out, bad_rows, faults, total, notes, has_chats="tools" in used)
 
 
-def _bundle(pieces: list[Source]) -> list[list[Source]]:
+def _bundle(pieces: list[FileSource]) -> list[list[FileSource]]:
     """What each task reads."""
     if len(pieces) <= _MOST_TASKS:
         return [[piece] for piece in pieces]
-    bundles: list[list[Source]] = []
+    bundles: list[list[FileSource]] = []
     room = 0
     for piece in pieces:
         if not bundles or piece.size > room or len(bundles[-1]) == _MOST_TASKS:
@@ -202,7 +202,7 @@ def join_corpora(corpora: Sequence[Corpus], folder: Path, engine: Engine) -> Cor
     )
 
 
-def _require_masks_on_all_or_none(sources: list[Source]) -> None:
+def _require_masks_on_all_or_none(sources: list[FileSource]) -> None:
     layouts = [source.documents.layout for source in sources if source.documents is not None]
     masked = [layout.name for layout in layouts if layout.mask is not None]
     unmasked = [layout.name for layout in layouts if layout.mask is None]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from batchspec.data.readers.formats import read_blocks
 from batchspec.data.readers.formats.tokens import MASK
 from batchspec.data.readers.shapes import Tokenized, detect_tokenized
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.spool import bad_row
 from batchspec.data.readers.texts import Text, detect_text
 from batchspec.fast.chats.encoding import Tokenizing
@@ -19,7 +19,10 @@ _SAMPLE_VALUES = 2**20  # Fewer rows serve if their lists hold this many values.
 
 
 def detect_shape(
-    sources: list[Source], tokenizing: Tokenizing | None, columns: Sequence[str] | None, skip_bad_rows: bool
+    sources: list[FileSource],
+    tokenizing: Tokenizing | None,
+    columns: Sequence[str] | None,
+    skip_bad_rows: bool,
 ) -> Tokenized | Text:
     """The shape of the first source that has rows."""
     for source in sources:
@@ -45,7 +48,7 @@ def detect_shape(
     return shape
 
 
-def _first_rows(source: Source, skip_bad_rows: bool) -> Iterator[Record]:
+def _first_rows(source: FileSource, skip_bad_rows: bool) -> Iterator[Record]:
     if source.format in ("megatron", "tokens"):  # Their columns are known.
         has_mask = source.documents is not None and source.documents.layout.mask is not None
         yield {"input_ids": [], MASK: []} if has_mask else {"input_ids": []}

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchspec.data.engines import Advance, Engine
-from batchspec.data.readers.spool import Part, write_part
+from batchspec.data.readers.spool import CorpusPart, write_part
 from batchspec.fast.core.arrow import from_numpy, list_array, list_offsets, numpy_type, widest_type
 from batchspec.spec import InputError
 from batchspec.spec.columns import IMPLIED, describe_column
@@ -40,7 +40,7 @@ def _widest_of(name: str, kinds: list[pa.DataType]) -> pa.DataType:
     return lists(pa.from_numpy_dtype(widest_type({numpy_type(kind.value_type) for kind in kinds})))
 
 
-def conform(parts: Sequence[Part], schema: pa.Schema, folder: Path, engine: Engine) -> list[Part]:
+def conform(parts: Sequence[CorpusPart], schema: pa.Schema, folder: Path, engine: Engine) -> list[CorpusPart]:
     """The parts, of which those with other types or columns than `schema` are copied to `folder`."""
     conformed = list(parts)
     unlike = [
@@ -54,7 +54,7 @@ def conform(parts: Sequence[Part], schema: pa.Schema, folder: Path, engine: Engi
     return conformed
 
 
-def _copy(part: Part, schema: pa.Schema, path: Path, advance: Advance) -> Part:
+def _copy(part: CorpusPart, schema: pa.Schema, path: Path, advance: Advance) -> CorpusPart:
     def convert(batch: pa.RecordBatch) -> pa.Table:
         # Taking the rows copies them, so that a cast does not convert the whole list that they are a slice of.
         rows = batch.take(np.arange(len(batch)))

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchspec.data.readers.tokens.layouts import Layout, map_array, side_files
+from batchspec.data.readers.tokens.layouts import TokenLayout, map_array, side_files
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.storage.stamps import Stamp
 
 
 @dataclass(frozen=True)
-class Documents:
+class TokenDocuments:
     """The documents of a token file. The file at `path` holds 0 and then each one's end, as int64."""
 
-    layout: Layout
+    layout: TokenLayout
     path: Path
 
     @property
@@ -28,7 +28,7 @@ class Documents:
 
 
 @dataclass(frozen=True)
-class Source:
+class FileSource:
     """An input file.
 
     Attributes:
@@ -46,7 +46,7 @@ class Source:
     format: str
     start: int = 0
     stop: int | None = None
-    documents: Documents | None = None
+    documents: TokenDocuments | None = None
     stamps: tuple[Stamp, ...] = ()
 
     @property

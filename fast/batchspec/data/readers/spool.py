@@ -13,7 +13,7 @@ from batchspec.data.engines import Advance
 from batchspec.data.readers.blocks import Block
 from batchspec.data.readers.formats import read_blocks
 from batchspec.data.readers.shapes import Tokenized
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.texts import Text, TextRow
 from batchspec.data.writers.tables import write_arrow
 from batchspec.fast.core.notes import Notes
@@ -21,18 +21,18 @@ from batchspec.fast.core.records import BadRow
 from batchspec.fast.core.threads import cpu_count, map_ahead
 from batchspec.fast.kernels import Ints
 from batchspec.fast.storage.stamps import Stamp, require_unchanged
+from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import InputError
-from batchspec.spec.garbage import rare_collections
 
 _CONVERT_ROWS, _CONVERT_TOKENS = 2048, 2**21  # The most that are held as Python values.
 SHOWN_FAULTS = 3
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusPart:
     """Sound rows in a file that can be mapped: an input as it is, or a spool."""
 
-    source: Source
+    source: FileSource
     schema: pa.Schema
     rows: int
 
@@ -42,21 +42,21 @@ class Part:
         return module.map_table(self.source, self.schema.names)
 
 
-def write_part(path: Path, tables: Iterator[pa.Table]) -> Part:
+def write_part(path: Path, tables: Iterator[pa.Table]) -> CorpusPart:
     schema, rows = write_arrow(path, tables)
-    return Part(Source(path, str(path), "arrow", stamps=(Stamp.of(path),)), schema, rows)
+    return CorpusPart(FileSource(path, str(path), "arrow", stamps=(Stamp.of(path),)), schema, rows)
 
 
 def bad_row(place: str, fault: BadRow) -> InputError:
     return InputError(f"{place}: {fault}. Mend that row, or pass --skip-bad-rows.", "PACK-12")
 
 
-def _read_all(sources: list[Source], columns: Collection[str]) -> Iterator[Block]:
+def _read_all(sources: list[FileSource], columns: Collection[str]) -> Iterator[Block]:
     for source in sources:
         yield from read_blocks(source, columns)
 
 
-def count_rows(sources: list[Source], advance: Advance) -> int:
+def count_rows(sources: list[FileSource], advance: Advance) -> int:
     count = 0
     for block in _read_all(sources, ()):
         count += len(block)
@@ -78,12 +78,12 @@ class Spool:
         columns: Every column that some row has, in the order first seen.
     """
 
-    sources: list[Source]
+    sources: list[FileSource]
     shape: Tokenized | Text
     stem: Path
     skip_bad_rows: bool
     wanted: Ints | None = None
-    parts: list[Part] = field(default_factory=list)
+    parts: list[CorpusPart] = field(default_factory=list)
     bad_rows: int = 0
     faults: list[str] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
@@ -110,7 +110,7 @@ class Spool:
             self.sources, self.shape.keys if isinstance(self.shape, Text) else self.shape.expected.names
         )
 
-    def _as_it_is(self) -> Part | None:
+    def _as_it_is(self) -> CorpusPart | None:
         """The source itself, if it can be mapped and has no bad row."""
         source, *others = self.sources
         if others or source.format not in ("arrow", "megatron", "tokens") or self.wanted is not None:
@@ -121,7 +121,7 @@ class Spool:
                 return None
             schema, rows = table.schema, rows + len(table)
             self.columns |= dict.fromkeys(block.columns)
-        return Part(source, schema, rows) if rows else None
+        return CorpusPart(source, schema, rows) if rows else None
 
     def _wanted_blocks(self) -> Iterator[Block]:
         first = 0

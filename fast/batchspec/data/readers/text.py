@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchspec.data.readers.limits import MAX_ROW_BYTES
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 
 _CHUNK_BYTES = 2**23
 _FIRST_CHUNK_BYTES = 2**16  # Telling a file's format and shape reads only this much.
@@ -41,7 +41,7 @@ def is_plain(path: Path) -> bool:
         return not file.peek(4).startswith((_GZIP, *_ZSTD)) and _encoding(file) in _UTF8
 
 
-def read_chunks(source: Source) -> Generator[tuple[bytes, int]]:
+def read_chunks(source: FileSource) -> Generator[tuple[bytes, int]]:
     """The text in pieces of UTF-8, each with the bytes of the file that it used up."""
     with source.path.open("rb") as file:
         file.seek(done := source.start)
@@ -64,7 +64,7 @@ def read_chunks(source: Source) -> Generator[tuple[bytes, int]]:
             yield chunk, done - before
 
 
-def read_lines(source: Source) -> Iterator[tuple[bytes | None, int]]:
+def read_lines(source: FileSource) -> Iterator[tuple[bytes | None, int]]:
     """Blocks of whole lines, each with the bytes of the file that it used up. None is a line that is too long."""
     held: list[bytes] = []
     length = size = 0
@@ -94,7 +94,7 @@ def read_lines(source: Source) -> Iterator[tuple[bytes | None, int]]:
 
 
 @lru_cache(maxsize=1)
-def lines_before(source: Source) -> int:
+def lines_before(source: FileSource) -> int:
     """The lines before a part of a plain file. Only a message needs them, so they are counted late."""
     with source.path.open("rb") as file:
         reads = range(0, source.start, _CHUNK_BYTES)

@@ -13,9 +13,9 @@ from batchspec.fast.core.rows import Rows
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.layout import NEEDED, judge
 from batchspec.fast.storage.source import ColumnSource
+from batchspec.runtime.locks import COUNTING
 from batchspec.spec import BatchSpecWarning, Ledger, faults
 from batchspec.spec.errors import require
-from batchspec.spec.locks import COUNTING
 from batchspec.spec.options.checks import MAX_INT64
 from batchspec.spec.options.collation import CollatorOptions
 from batchspec.spec.shapes import Batch

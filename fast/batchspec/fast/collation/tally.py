@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from batchspec.fast.kernels import Ints
+from batchspec.runtime.locks import COUNTING
 from batchspec.spec import Ledger
-from batchspec.spec.locks import COUNTING
 
 COUNTS = (
     "tokens_in",

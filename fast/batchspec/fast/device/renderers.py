@@ -13,7 +13,8 @@ from batchspec.fast.collation.render import HostRenderer
 from batchspec.fast.core.arrow import ArrowColumn, is_list, is_number
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.fast.core.tensors import check_device, send
-from batchspec.fast.device.arena import Arena, aligned, choose_layer, host_buffer
+from batchspec.fast.device.arena import Arena, aligned, host_buffer
+from batchspec.fast.device.layers import choose_layer
 from batchspec.fast.device.summary import (
     FLOAT,
     NARROW,
@@ -27,7 +28,7 @@ from batchspec.fast.device.summary import (
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels.layout import DOCUMENT, LENGTH, PART, START, TRAINS
 from batchspec.fast.kernels.summary import measure_common
-from batchspec.fast.storage.store import TokenStore
+from batchspec.fast.storage.source import ArrowSource
 from batchspec.spec import InputError, OptionError
 from batchspec.spec.columns import TARGET_COLUMNS, Role, describe_column
 from batchspec.spec.preferences import PAIR_IDS
@@ -39,7 +40,7 @@ _CHUNK_TOKENS = 2**23
 class DeviceRenderer:
     """What the two have in common. `store` is on the host, and finds the words for a fault."""
 
-    def __init__(self, store: TokenStore, device: str | torch.device, fused: bool | None) -> None:
+    def __init__(self, store: ArrowSource, device: str | torch.device, fused: bool | None) -> None:
         self.store, self.device, self.fused = store, check_device(device), fused
         self.expand = choose_layer(self.device, fused)
 
@@ -84,7 +85,7 @@ def _whole(column: ArrowColumn, documents: Ints) -> Array:
 class Resident(DeviceRenderer):
     """Keeps every per-token column on the device, in its narrowest type."""
 
-    def __init__(self, store: TokenStore, device: str | torch.device, fused: bool | None) -> None:
+    def __init__(self, store: ArrowSource, device: str | torch.device, fused: bool | None) -> None:
         super().__init__(store, device, fused)
         self.columns: dict[str, ArrowColumn] = {}
         for name in store.present_columns():

@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+import pyarrow as pa
+
+from batchspec.fast.core.arrow import ArrowColumn
 from batchspec.fast.kernels import Ints
 
 if TYPE_CHECKING:
@@ -26,7 +29,7 @@ class Lists(NamedTuple):
     kinds: Ints
 
 
-class Placement(Protocol):
+class DevicePlacement(Protocol):
     """Where a source's batches are made, if not on the host."""
 
     device: "torch.device"
@@ -39,7 +42,7 @@ class ColumnSource(ABC):
     A source implements the four abstract methods. ``documents.py`` derives all else that a collator needs.
     """
 
-    placement: Placement | None = None
+    placement: DevicePlacement | None = None
 
     def __init__(self) -> None:
         self._found: dict[Hashable, Any] = {}
@@ -73,3 +76,18 @@ class ColumnSource(ABC):
             self._found.setdefault(key, find())  # Of several threads, the first one's answer holds.
         found: Found = self._found[key]
         return found
+
+
+class ArrowSource(ColumnSource):
+    """A source whose columns are Arrow's, so that a device can copy them whole. `TokenStore` is the one."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def column_type(self, name: str) -> pa.DataType:
+        """A column's Arrow type."""
+
+    @abstractmethod
+    def arrow_column(self, name: str) -> ArrowColumn:
+        """A column of lists, with its type and its nulls."""

@@ -25,7 +25,7 @@ from batchspec.fast.kernels.read import KINDS, OTHER
 from batchspec.fast.storage.documents import example_lengths, lists_of
 from batchspec.fast.storage.examples import Examples
 from batchspec.fast.storage.joining import join_columns, ones_like
-from batchspec.fast.storage.source import ColumnSource, Lists, Placement
+from batchspec.fast.storage.source import ArrowSource, DevicePlacement, Lists
 from batchspec.fast.storage.stamps import CheckOnLoad, Stamp, Watch
 from batchspec.spec import InputError, faults
 from batchspec.spec.columns import IMPLIED
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 
-class TokenStore(ColumnSource):
+class TokenStore(ArrowSource):
     """Tokenized examples that collators gather from, with no copy and no Python list.
 
     It is a map-style data set. Give a ``DataLoader`` the store and a collator as its ``collate_fn``, with a
@@ -143,7 +143,7 @@ class TokenStore(ColumnSource):
 
         return self.with_placement(Resident(self, device, fused))
 
-    def with_placement(self, placement: Placement | None) -> "TokenStore":
+    def with_placement(self, placement: DevicePlacement | None) -> "TokenStore":
         """The same examples, sharing all that is known about them. None places them on the host."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), placement=placement)
@@ -219,7 +219,6 @@ class TokenStore(ColumnSource):
         return self._table.schema.field(name).type
 
     def arrow_column(self, name: str) -> ArrowColumn:
-        """A column of lists, with its type and its nulls."""
         lists_of(self, name)
         return self._columns[name]
 
@@ -258,7 +257,7 @@ class _Concatenation(TokenStore):
     """Stores end to end. A part that lacks one of the `IMPLIED` columns shows what that absence means."""
 
     def __init__(self, parts: list[TokenStore], indices: Ints | None = None) -> None:
-        ColumnSource.__init__(self)
+        ArrowSource.__init__(self)
         self._parts, self._indices, self._columns = parts, indices, {}
         self._watch = Watch(stamp for part in parts for stamp in part.stamps)
         self._firsts = offsets_of(np.array([len(part) for part in parts]))

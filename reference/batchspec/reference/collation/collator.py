@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from batchspec.reference.collation.examples import Numbered, Token
 from batchspec.reference.collation.layout import Grid
 from batchspec.reference.collation.store import TokenStore, example_at
+from batchspec.runtime.locks import COUNTING
 from batchspec.spec import BatchSpecWarning, Ledger, faults
-from batchspec.spec.locks import COUNTING
 from batchspec.spec.options.checks import check_choice
 from batchspec.spec.options.collation import POLICIES, CollatorOptions, Policy
 from batchspec.spec.shapes import Batch, Example

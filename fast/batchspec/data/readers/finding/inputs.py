@@ -14,7 +14,7 @@ from batchspec.data.readers.finding.listings import read_listing
 from batchspec.data.readers.finding.splits import OPTION, describe_splits, in_split, splits_of
 from batchspec.data.readers.finding.walking import Candidate, Reason, Walk, fixed_part
 from batchspec.data.readers.formats.identify import DATATROVE_SIDES, ENDINGS, identify
-from batchspec.data.readers.source import Source, sibling
+from batchspec.data.readers.source import FileSource, sibling
 from batchspec.data.readers.tokens.layouts import side_files
 from batchspec.fast.storage.stamps import Stamp
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
@@ -53,14 +53,14 @@ class Found:
         piped = [os.fstat(sys.stdin.fileno())] if None in self.paths else []
         return piped + [path.stat() for path in self.files()]
 
-    def sources(self, folder: Path) -> list[Source]:
+    def sources(self, folder: Path) -> list[FileSource]:
         """Stamp each file, and tell its format. What can be read only once, such as a pipe, is copied to `folder`."""
         sources = []
         for number, (path, name) in enumerate(zip(self.paths, self.names())):
             otherwise = None
             if path is None or not stat.S_ISREG(path.stat().st_mode):
                 path, otherwise = _copy(path, folder / f"piped-{number}"), "csv"
-            source = Source(path.absolute(), name, "", stamps=tuple(map(Stamp.of, _with_partners(path))))
+            source = FileSource(path.absolute(), name, "", stamps=tuple(map(Stamp.of, _with_partners(path))))
             sources.append(replace(source, format=identify(source.path, name, otherwise)))
         return sources
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from batchspec.data.readers.blocks import Block
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.fast.storage.stamps import require_unchanged
 from batchspec.spec import InputError
 
@@ -32,7 +32,7 @@ def reading(name: str) -> Iterator[None]:
         raise InputError(f"{name} cannot be read: {str(error).strip().rstrip('.')}. {way_out}") from None
 
 
-def read_blocks(source: Source, columns: Collection[str] | None = None) -> Iterator[Block]:
+def read_blocks(source: FileSource, columns: Collection[str] | None = None) -> Iterator[Block]:
     """The rows of a source. A format may leave out what is not among `columns`."""
     require_unchanged(source.stamps)
     with reading(source.name):
@@ -40,7 +40,7 @@ def read_blocks(source: Source, columns: Collection[str] | None = None) -> Itera
     require_unchanged(source.stamps)
 
 
-def split(source: Source) -> list[Source]:
+def split(source: FileSource) -> list[FileSource]:
     """Parts of the source that can be read apart."""
     module = importlib.import_module(f"{__name__}.{source.format}")
     with reading(source.name):

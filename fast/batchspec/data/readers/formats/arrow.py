@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator
 import pyarrow as pa
 
 from batchspec.data.readers.blocks import Block, TableBlock
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def map_batches(source: Source) -> tuple[pa.Buffer, Iterator[pa.RecordBatch]]:
+def map_batches(source: FileSource) -> tuple[pa.Buffer, Iterator[pa.RecordBatch]]:
     """The mapped file, and its batches, unchecked."""
     with pa.memory_map(str(source.path)) as file:
         whole = file.read_buffer()
@@ -22,7 +22,7 @@ def map_batches(source: Source) -> tuple[pa.Buffer, Iterator[pa.RecordBatch]]:
     return whole, iter(pa.ipc.open_stream(whole))
 
 
-def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Block]:
+def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
     whole, batches = map_batches(source)
     first = 0
     for batch in batches:
@@ -39,7 +39,7 @@ def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Blo
         first += len(batch)
 
 
-def map_table(source: Source, columns: list[str]) -> pa.Table | None:
+def map_table(source: FileSource, columns: list[str]) -> pa.Table | None:
     """The columns of a file whose blocks were all mapped and sound."""
     batches = [batch.select(columns) for batch in map_batches(source)[1]]
     return pa.Table.from_batches(batches) if batches else None

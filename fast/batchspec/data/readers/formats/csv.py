@@ -8,7 +8,7 @@ from itertools import chain
 
 from batchspec.data.readers.blocks import Block, RecordBlock
 from batchspec.data.readers.limits import MAX_ROW_BYTES, TOO_LONG
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.text import read_lines
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError
@@ -20,7 +20,7 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff\0]")
 class _Lines:
     """The file's lines, counted. `blank_rows` collects where a row held only spaces."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FileSource) -> None:
         self.source, self.number, self.size = source, 0, 0
         self.last = ""
         self.blank_rows: list[int] = []
@@ -94,7 +94,7 @@ def _record(names: list[str], fields: list[str], separator: str) -> Record | Bad
     return {name: field for name, field in zip(names, fields) if name}
 
 
-def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Block]:
+def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines, rows, done = _Lines(source), [], 0
     for row in _records(lines):

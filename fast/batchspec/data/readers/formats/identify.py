@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from batchspec.data.readers.formats import reading
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.text import read_chunks
 from batchspec.data.readers.tokens.layouts import TOKEN_ENDINGS, TOKEN_MAGIC
 from batchspec.spec import InputError
@@ -46,7 +46,7 @@ def identify(path: Path, name: str, otherwise: str | None = None) -> str:
     is_binary = kind in ("parquet", "arrow", "megatron") and path.suffix.lower() not in _COMPRESSED
     if is_binary and head[:1] not in (b"{", b"["):
         raise InputError(f"{name} does not begin as a file of that kind does. It is damaged: write it again.")
-    with reading(name), closing(read_chunks(Source(path, name, ""))) as chunks:
+    with reading(name), closing(read_chunks(FileSource(path, name, ""))) as chunks:
         text = next((chunk.lstrip() for chunk, _ in chunks if chunk.strip()), b"")
     if kind == "tokens" or head.startswith(tuple(_ARCHIVES)) or text.startswith(tuple(_MAGIC)):
         raise InputError(f"{name} is an archive, or a compressed binary file. Unpack it first.")

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from batchspec.data.readers.blocks import Block, RecordBlock
 from batchspec.data.readers.formats.jsonl import DECODER, as_record, too_deep
 from batchspec.data.readers.limits import MAX_ROW_BYTES, TOO_DEEP, TOO_LONG
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.text import read_chunks
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError
@@ -19,7 +19,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 class _Cursor:
     """A position in text that is read as it is needed."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FileSource) -> None:
         self.name, self.chunks = source.name, read_chunks(source)
         self.decoder = codecs.getincrementaldecoder("utf-8")()
         self.text, self.at, self.line, self.size = "", 0, 1, 0
@@ -97,7 +97,7 @@ def _records(cursor: _Cursor) -> Iterator[tuple[int, Record | BadRow]]:
                 raise cursor.fault("a comma or a ] is missing" if cursor.peek() else "the array is cut short")
 
 
-def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Block]:
+def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
     cursor, rows, done = _Cursor(source), [], 0
     for row in _records(cursor):
         rows.append(row)

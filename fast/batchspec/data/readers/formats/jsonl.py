@@ -18,7 +18,7 @@ import pyarrow.json
 from batchspec.data.readers.blocks import Block
 from batchspec.data.readers.formats.jsonl_kernel import parse
 from batchspec.data.readers.limits import MAX_NESTING, TOO_DEEP, TOO_LONG
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.text import is_plain, lines_before, read_lines
 from batchspec.fast.core.arrow import from_numpy, list_array, numpy_type
 from batchspec.fast.core.records import BadRow, Record
@@ -94,16 +94,16 @@ def _parse_integers(text: bytes, expected: pa.Schema) -> tuple[pa.Table | None, 
 
 
 @dataclass
-class _Lines(Block):
+class _LineBlock(Block):
     text: bytes | None  # None stands for one line that is too long.
-    source: Source
+    source: FileSource
     first: int
     size: int
 
     def __len__(self) -> int:
         return 1 if self.text is None else sum(1 for line in self.text.split(b"\n") if line.strip())
 
-    def take(self, rows: Ints) -> "_Lines":
+    def take(self, rows: Ints) -> "_LineBlock":
         if self.text is None:
             return self if len(rows) else replace(self, text=b"")
         lines = self.text.split(b"\n")
@@ -147,15 +147,15 @@ class _Lines(Block):
         return f"{self.source.name}, line {lines_before(self.source) + self.first + index + 1}"
 
 
-def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Block]:
+def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
     first = 0
     for text, size in read_lines(source):
         if text != b"" or size:
-            yield _Lines(text, source, first, size)
+            yield _LineBlock(text, source, first, size)
         first += 1 if text is None else text.count(b"\n")
 
 
-def split(source: Source, size: int) -> Iterator[Source]:
+def split(source: FileSource, size: int) -> Iterator[FileSource]:
     """Runs of whole lines of about `size` bytes, if the file can be entered in the middle."""
     start, end = 0, source.path.stat().st_size
     if end > size and is_plain(source.path):

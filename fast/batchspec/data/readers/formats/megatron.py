@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchspec.data.readers.blocks import Block, mapped_blocks
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.fast.core.arrow import from_numpy, list_array
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.spec import InputError
@@ -20,7 +20,7 @@ _HEADER = struct.Struct("<9sQBQQ")  # The magic, the version, the token type, se
 _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-def map_table(source: Source, columns: object = None) -> pa.Table:
+def map_table(source: FileSource, columns: object = None) -> pa.Table:
     """The documents, each of which may span several sequences."""
 
     def check(sound: object, what: str) -> None:
@@ -57,5 +57,5 @@ def map_table(source: Source, columns: object = None) -> pa.Table:
     )
 
 
-def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Block]:
+def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
     return mapped_blocks(map_table(source), source)

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchspec.data.readers.blocks import Block, TableBlock
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.spec import InputError
 
 _BLOCK_VALUES = 2**22
 
 
-def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Block]:
+def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
     with (
         pa.OSFile(str(source.path)) as stream,
         pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file,
@@ -38,7 +38,7 @@ def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Blo
                 raise InputError(f"row group {index} of {source.name} has the wrong size. Write it again.")
 
 
-def split(source: Source, size: int) -> Iterator[Source]:
+def split(source: FileSource, size: int) -> Iterator[FileSource]:
     """Runs of row groups of about `size` bytes."""
     with pa.OSFile(str(source.path)) as stream:
         metadata = pq.read_metadata(stream)

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator
 import pyarrow as pa
 
 from batchspec.data.readers.blocks import Block, mapped_blocks
-from batchspec.data.readers.source import Source
+from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.tokens.layouts import map_array
 from batchspec.fast.core.arrow import from_numpy
 
 MASK = "completion_mask"
 
 
-def map_table(source: Source, columns: list[str] | None = None) -> pa.Table:
+def map_table(source: FileSource, columns: list[str] | None = None) -> pa.Table:
     """The documents from ``source.start`` up to ``source.stop``."""
     assert source.documents is not None
     layout, offsets = source.documents.layout, source.documents.offsets()
@@ -26,5 +26,5 @@ def map_table(source: Source, columns: list[str] | None = None) -> pa.Table:
     return table if columns is None else table.select(columns)
 
 
-def read_blocks(source: Source, columns: Collection[str] | None) -> Iterator[Block]:
+def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
     return mapped_blocks(map_table(source), source)

@@ -10,7 +10,7 @@ import pyarrow.csv
 
 from batchspec.data.engines import Advance
 from batchspec.data.readers.formats import reading
-from batchspec.data.readers.tokens.layouts import TYPE_OPTION, Boundaries, Layout, damaged, map_array
+from batchspec.data.readers.tokens.layouts import TYPE_OPTION, Boundaries, TokenLayout, damaged, map_array
 from batchspec.fast.core.arrow import to_numpy
 from batchspec.fast.kernels import Ints
 from batchspec.spec import InputError
@@ -19,7 +19,7 @@ BLOCK = 2**20
 """The tokens, or the ends, that are looked at together."""
 
 
-def write_offsets(layout: Layout, separator_id: int | None, path: Path, advance: Advance) -> None:
+def write_offsets(layout: TokenLayout, separator_id: int | None, path: Path, advance: Advance) -> None:
     """Write 0 and then each document's end to `path`, as int64. The documents cover every token once."""
     last = 0
     with path.open("wb") as file:
@@ -37,7 +37,7 @@ def write_offsets(layout: Layout, separator_id: int | None, path: Path, advance:
     advance(layout.count)
 
 
-def _ends(layout: Layout, separator_id: int | None) -> Iterator[Ints]:
+def _ends(layout: TokenLayout, separator_id: int | None) -> Iterator[Ints]:
     if layout.index is None:
         if layout.boundaries is Boundaries.ROWS:
             return _row_ends(layout)
@@ -47,13 +47,13 @@ def _ends(layout: Layout, separator_id: int | None) -> Iterator[Ints]:
     return _table_ends(layout.index, layout.name)
 
 
-def _row_ends(layout: Layout) -> Iterator[Ints]:
+def _row_ends(layout: TokenLayout) -> Iterator[Ints]:
     rows = layout.count // max(layout.row_length, 1)
     for first in range(0, rows, BLOCK):
         yield (np.arange(first, min(first + BLOCK, rows), dtype=np.int64) + 1) * layout.row_length
 
 
-def _separated_ends(layout: Layout, separator_id: int | None) -> Iterator[Ints]:
+def _separated_ends(layout: TokenLayout, separator_id: int | None) -> Iterator[Ints]:
     tokens = layout.tokens()
     for first in range(0, len(tokens), BLOCK):
         ends = np.flatnonzero(tokens[first : first + BLOCK] == separator_id) + first

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from batchspec.data.engines import Advance, Engine
-from batchspec.data.readers.source import Documents, Source
+from batchspec.data.readers.source import FileSource, TokenDocuments
 from batchspec.data.readers.tokens.boundaries import write_offsets
 from batchspec.data.readers.tokens.layouts import (
     SEPARATOR_OPTION,
@@ -28,7 +28,7 @@ _SHOWN_FILES = 3
 
 
 def find_documents(
-    sources: list[Source],
+    sources: list[FileSource],
     folder: Path,
     engine: Engine,
     progress: Callable[[str, int], Advance],
@@ -36,14 +36,14 @@ def find_documents(
     separator_id: int | None,
     token_type: str | None,
     head: int | None,
-) -> list[Source]:
+) -> list[FileSource]:
     """The sources, with each token file's documents found. Their offsets are written to `folder`.
 
     The options have passed `check_token_options`. With `head`, the files that are not needed for that many documents
     may be left out.
     """
     files = {
-        at: Documents(read_layout(source.path, source.name, token_type), folder / f"offsets-{at}")
+        at: TokenDocuments(read_layout(source.path, source.name, token_type), folder / f"offsets-{at}")
         for at, source in enumerate(sources)
         if source.format == "tokens"
     }
@@ -62,7 +62,7 @@ def find_documents(
                 sources = sources[: at + 1]
                 break
 
-    found: list[Source] = []
+    found: list[FileSource] = []
     incomplete: list[str] = []
     for run in _runs([replace(source, documents=files.get(at)) for at, source in enumerate(sources)]):
         shards = [source.documents for source in run if source.documents is not None]
@@ -83,7 +83,9 @@ def find_documents(
     return found
 
 
-def check_token_options(sources: Sequence[Source], separator_id: int | None, token_type: str | None) -> None:
+def check_token_options(
+    sources: Sequence[FileSource], separator_id: int | None, token_type: str | None
+) -> None:
     """Refuse an option that some source needs and lacks, or that none needs."""
     if token_type is not None:
         check_choice("token_type", token_type, TOKEN_TYPES, None)
@@ -113,9 +115,9 @@ def check_token_options(sources: Sequence[Source], separator_id: int | None, tok
             )
 
 
-def _runs(sources: list[Source]) -> list[list[Source]]:
+def _runs(sources: list[FileSource]) -> list[list[FileSource]]:
     """The sources in groups. Only the shards of one llm.c stream share a group."""
-    runs: list[list[Source]] = []
+    runs: list[list[FileSource]] = []
     for source in sources:
         if runs and _continues(runs[-1][-1], source):
             runs[-1].append(source)
@@ -124,7 +126,7 @@ def _runs(sources: list[Source]) -> list[list[Source]]:
     return runs
 
 
-def _continues(earlier: Source, later: Source) -> bool:
+def _continues(earlier: FileSource, later: FileSource) -> bool:
     """Whether both are llm.c shards, and their paths differ only in a number that goes up by one."""
     if earlier.documents is None or later.documents is None:
         return False
@@ -137,7 +139,7 @@ def _continues(earlier: Source, later: Source) -> bool:
     return first[1] == second[1] and int(first[2]) + 1 == int(second[2])
 
 
-def _require_separator(shards: list[Documents], separator_id: int | None) -> None:
+def _require_separator(shards: list[TokenDocuments], separator_id: int | None) -> None:
     if not any(shard.count > 1 or _has_separator_at_edge(shard, separator_id) for shard in shards):
         layout = shards[0].layout
         raise InputError(
@@ -146,13 +148,13 @@ def _require_separator(shards: list[Documents], separator_id: int | None) -> Non
         )
 
 
-def _has_separator_at_edge(shard: Documents, separator_id: int | None) -> bool:
+def _has_separator_at_edge(shard: TokenDocuments, separator_id: int | None) -> bool:
     """Whether it begins with the separator, or ends with it, as a file of whole documents does."""
     edge = 0 if shard.layout.boundaries is Boundaries.SEPARATOR_BEFORE else -1
     return shard.count > 0 and bool(shard.layout.tokens()[edge] == separator_id)
 
 
-def _incomplete(shard: Documents, separator_id: int | None) -> list[str]:
+def _incomplete(shard: TokenDocuments, separator_id: int | None) -> list[str]:
     """The tokens at the edge of a file that no separator closes or opens, in words."""
     if not shard.count or _has_separator_at_edge(shard, separator_id):
         return []
@@ -163,12 +165,12 @@ def _incomplete(shard: Documents, separator_id: int | None) -> list[str]:
 
 
 def _join(
-    shards: list[Documents], separator_id: int | None, stamps: dict[Path, tuple[Stamp, ...]]
-) -> list[Source]:
+    shards: list[TokenDocuments], separator_id: int | None, stamps: dict[Path, tuple[Stamp, ...]]
+) -> list[FileSource]:
     """Sources in which a document that crosses shards is whole. Only those documents are copied."""
     shards = [shard for shard in shards if shard.count]
     continued = [False, *(not _has_separator_at_edge(shard, separator_id) for shard in shards[1:]), False]
-    sources: list[Source] = []
+    sources: list[FileSource] = []
     pieces: list[Array] = []
     for at, shard in enumerate(shards):
         start, stop = 0, shard.count
@@ -184,17 +186,17 @@ def _join(
             stop -= 1
             pieces.append(shard.tokens_of(stop))
         path = shard.layout.path
-        sources.append(Source(path, shard.layout.name, "tokens", start, stop, shard, stamps[path]))
+        sources.append(FileSource(path, shard.layout.name, "tokens", start, stop, shard, stamps[path]))
     return sources
 
 
-def _write_seam(pieces: list[Array], last_shard: Documents) -> Source:
+def _write_seam(pieces: list[Array], last_shard: TokenDocuments) -> FileSource:
     """A token file of one document, beside the offsets of the shard in which it ends."""
     path, count = last_shard.path.with_suffix(".seam"), sum(map(len, pieces))
     with path.open("wb") as file:
         file.writelines(piece.data for piece in pieces)
-    documents = Documents(
+    documents = TokenDocuments(
         replace(last_shard.layout, path=path, header=0, count=count), path.with_suffix(".seam-offsets")
     )
     np.array([0, count], np.int64).tofile(documents.path)
-    return Source(path, last_shard.layout.name, "tokens", documents=documents, stamps=(Stamp.of(path),))
+    return FileSource(path, last_shard.layout.name, "tokens", documents=documents, stamps=(Stamp.of(path),))

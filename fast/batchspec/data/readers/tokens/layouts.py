@@ -39,7 +39,7 @@ class Boundaries(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class TokenLayout:
     """The tokens of one file.
 
     Attributes:
@@ -92,7 +92,7 @@ def damaged(name: str, what: str) -> InputError:
     return InputError(f"{name} cannot be read: {what}. Copy or write it again, with any files beside it.")
 
 
-def read_layout(path: Path, name: str, token_type: str | None) -> Layout:
+def read_layout(path: Path, name: str, token_type: str | None) -> TokenLayout:
     """The layout of a file, checked against its size. `token_type` serves where the file stores none."""
     with path.open("rb") as file:
         head = file.read(_LLMC_HEADER.size)
@@ -133,14 +133,14 @@ def _unknown_width(name: str, because: str) -> InputError:
     )
 
 
-def _bare(path: Path, name: str, token_type: str | None) -> Layout:
+def _bare(path: Path, name: str, token_type: str | None) -> TokenLayout:
     if token_type is None:
         because = "it has no header"
         if path.suffix.lower() == ".bin":
             because += f", and if it is Megatron's, {path.stem}.idx is missing"
         raise _unknown_width(name, because)
     table = side_files(path).get(".gz")
-    return Layout(
+    return TokenLayout(
         path=path,
         name=name,
         token_type=token_type,
@@ -150,7 +150,7 @@ def _bare(path: Path, name: str, token_type: str | None) -> Layout:
     )
 
 
-def _datatrove(path: Path, name: str, token_type: str | None) -> Layout:
+def _datatrove(path: Path, name: str, token_type: str | None) -> TokenLayout:
     beside = side_files(path)
     count = None
     if ".metadata" in beside:
@@ -167,7 +167,7 @@ def _datatrove(path: Path, name: str, token_type: str | None) -> Layout:
         count = _count_bare(path, name, token_type)
     if ".loss" in beside and (size := beside[".loss"].stat().st_size) != count:
         raise damaged(name, f"it has {count:,} tokens of {token_type}, but {path.name}.loss covers {size:,}")
-    return Layout(
+    return TokenLayout(
         path=path,
         name=name,
         token_type=token_type,
@@ -178,13 +178,13 @@ def _datatrove(path: Path, name: str, token_type: str | None) -> Layout:
     )
 
 
-def _llmc(path: Path, name: str, head: bytes) -> Layout:
+def _llmc(path: Path, name: str, head: bytes) -> TokenLayout:
     if len(head) < _LLMC_HEADER.size:
         raise damaged(name, "it is cut short inside its header")
     magic, version, count = _LLMC_HEADER.unpack(head)
     if (magic, version) not in _LLMC_TYPES:
         raise damaged(name, f"its llm.c header has the unknown version {version}")
-    return Layout(
+    return TokenLayout(
         path=path,
         name=name,
         token_type=_LLMC_TYPES[magic, version],
@@ -194,7 +194,7 @@ def _llmc(path: Path, name: str, head: bytes) -> Layout:
     )
 
 
-def _numpy(path: Path, name: str) -> Layout:
+def _numpy(path: Path, name: str) -> TokenLayout:
     with path.open("rb") as file:
         try:
             if np.lib.format.read_magic(file) == (1, 0):
@@ -216,7 +216,7 @@ def _numpy(path: Path, name: str) -> Layout:
         boundaries = Boundaries.ROWS
     else:
         boundaries = Boundaries.SEPARATOR_AFTER
-    return Layout(
+    return TokenLayout(
         path=path,
         name=name,
         token_type=dtype.name,
