@@ -42,12 +42,25 @@ def stored(name):
 
 @pytest.mark.parametrize("sample", stored("states-1.json") + stored("states-1-options.json"))
 def test_a_stored_state_resumes_with_the_same_steps(backend, sample):
-    sampler = getattr(backend, sample["sampler"])(sample["lengths"], **sample["options"])
+    options = sample["options"]
+    if sample["sampler"] == "PackedSampler":  # These were the defaults when the samples were stored.
+        options = {"overlong": "cut", "drop_last": not options.get("evaluation"), **options}
+    sampler = getattr(backend, sample["sampler"])(sample["lengths"], **options)
     sampler.load_state_dict(sample["state"])
     assert sampler.state_dict() == sample["state"]
     assert json.loads(json.dumps([step.rows() for step in sampler])) == sample["steps"]
     if "ledger" in sample:
         assert sampler.ledger == Ledger(**sample["ledger"])
+
+
+@pytest.mark.parametrize("sample", stored("states-1.json") + stored("states-1-options.json"))
+def test_a_stored_state_serves_its_steps_before_the_short_one(backend, sample):
+    chosen = {"overlong": "cut"} if sample["sampler"] == "PackedSampler" else {}
+    sampler = getattr(backend, sample["sampler"])(sample["lengths"], **chosen | sample["options"])
+    sampler.load_state_dict(sample["state"])
+    steps = json.loads(json.dumps([step.rows() for step in sampler]))
+    assert steps[: len(sample["steps"])] == sample["steps"]
+    assert len(steps) - len(sample["steps"]) in (0, sampler.micro_batches)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +70,8 @@ def test_released_vectors_still_hold(backend, page):
     file = stored(f"vectors-1/{page}.json")
     jsonschema.validate(file, json.loads(vector_files()["schema.json"]))
     for vector in file["vectors"]:
+        if vector["id"] == "STEP-5/odd-row":  # It was the default then.
+            vector["options"]["drop_last"] = True
         check_vector(backend, vector)
 
 

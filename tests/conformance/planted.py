@@ -373,8 +373,17 @@ plant(
     "gather_rows",
     lambda c, d, o: c(d | {"examples": [{"input_ids": e["input_ids"]} for e in d["examples"]]}),
 )
+plant("STEP-5", "a short first step", "packed_steps", steps_changed(lambda steps: [steps[0][:1], *steps[1:]]))
+plant("STEP-9", "drops the last step unasked", "packed_steps", lambda c, d, o: c(drop_last=len(d) > 8))
+plant("STEP-9", "gives the last step to the first rank", "packed_steps", lambda c, d, o: c(evaluation=True))
+plant("STEP-10", "cuts unasked", "packed_steps", lambda c, d, o: c(overlong="cut"), refuses_bad_input=True)
+plant("COLL-20", "ignores loss_mask", "collate_sft", without("loss_mask"), refuses_bad_input=True)
+plant("COLL-21", "ignores position_ids", "collate_sft", without("position_ids"), refuses_bad_input=True)
 plant(
-    "STEP-5", "a short last step", "packed_steps", steps_changed(lambda steps: [*steps[:-1], steps[-1][:1]])
+    "COLL-22",
+    "crashes on a rank with no rows",
+    "gather_rows",
+    lambda c, d, o: c(d | {"rows": list(filter(None, d["rows"]))}),
 )
 plant(
     "STEP-6",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 from typer import Argument, Option
 
@@ -30,6 +30,9 @@ Strategy = Annotated[str, Option(help=f"One of {', '.join(STRATEGIES)}.")]
 Overlong = Annotated[
     str, Option(help="What to do with a document longer than --max-length: cut, drop or error.")
 ]
+OptionalTruncationMode = Annotated[str | None, get_args(TruncationMode)[1]]
+OptionalStrategy = Annotated[str | None, get_args(Strategy)[1]]
+OptionalOverlong = Annotated[str | None, get_args(Overlong)[1]]
 Format = Annotated[str | None, Option("--format", help="A folder's shards: arrow (the default) or parquet.")]
 ShardTokens = Annotated[int | None, Option(help="About how many tokens go in a shard. The default is 2^28.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if batchspec wrote it.")]

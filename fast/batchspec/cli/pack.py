@@ -8,7 +8,7 @@ from typer import Option
 from batchspec.cli import flags
 from batchspec.cli.terminal import say, show_json, show_ledger, show_notes
 from batchspec.spec import Ledger
-from batchspec.spec.options.packing import PackingOptions
+from batchspec.spec.options.packing import PackingOptions, named_cut
 
 
 @flags.reads_corpus
@@ -17,9 +17,9 @@ def pack(
     inputs: flags.Inputs,
     max_length: flags.MaxLength,
     output: Annotated[Path, Option(help="A .parquet file, or a folder of shards.")],
-    strategy: flags.Strategy = "bfd",
-    truncation_mode: flags.TruncationMode = "keep_start",
-    overlong: flags.Overlong = "cut",
+    strategy: flags.OptionalStrategy = None,
+    truncation_mode: flags.OptionalTruncationMode = None,
+    overlong: flags.OptionalOverlong = None,
     window: Annotated[int | None, Option(help="Pack each run of this many documents apart.")] = None,
     segment_multiple: Annotated[
         int | None,
@@ -36,10 +36,13 @@ def pack(
     overwrite: flags.Overwrite = False,
     json: flags.Json = False,
 ) -> None:
-    """Pack documents into rows of at most --max-length tokens."""
-    options = PackingOptions(
-        max_length, strategy, truncation_mode, window, segment_multiple, overlong=overlong
-    )
+    """Pack documents into rows of at most --max-length tokens.
+
+    By default, bfd keeps the start of a long document. To cut more than a tenth of the tokens, name
+    --strategy, --truncation-mode or --overlong.
+    """
+    named = named_cut(strategy, truncation_mode, overlong)
+    options = PackingOptions(max_length, window=window, segment_multiple=segment_multiple, **named)
 
     from batchspec.data.jobs.pack import pack_corpus
     from batchspec.data.jobs.shards import choose_target
@@ -48,7 +51,7 @@ def pack(
     packer = Packer(options, write_seq_lengths, untrainable)
     target = choose_target(output, kind, shard_tokens, overwrite)
     with reading.open(inputs, target) as job:
-        manifest = pack_corpus(job, packer, target)
+        manifest = pack_corpus(job, packer, target, named)
     ledger = Ledger(**manifest["ledger"])
     if json:
         facts = {key: manifest[key] for key in ("rows", "columns", "input_hash", "ledger")}

@@ -1,12 +1,15 @@
 """What each column of an example means. The reader, the stores and the collators all take it from here."""
 
 import operator
+import re
+from collections.abc import Collection, Sequence, Sized
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from batchspec.spec import faults
 from batchspec.spec.errors import InputError
-from batchspec.spec.options.checks import MAX_INT64
+from batchspec.spec.options.checks import MAX_INT64, as_python
+from batchspec.spec.shapes import Example
 
 IGNORE = -100
 """The label of a token that is no target."""
@@ -21,6 +24,7 @@ class Role(Enum):
     PADDING_MASK = auto()  # Where it is 0, a value is no token (COLL-9).
     BOUNDARIES = auto()  # The lengths of the segments of a packed row.
     IMAGES = auto()  # Where the placeholders of images lie (VIS-5).
+    GROUP = auto()  # Examples with equal values may begin with the same tokens.
     WEIGHT = auto()  # A factor on the loss (COLL-19).
     PASSED_ON = auto()  # It reaches the batch as it is.
 
@@ -75,6 +79,7 @@ LABEL_IDS = Values(
 BITS = Values("0 or 1", "A mask holds the integers 0 and 1.", most=1)
 COUNTS = Values("a count of tokens", "A count of tokens is an integer of 0 or more.")
 INTEGERS = Values("an integer", _EXTRA_ADVICE, least=-MAX_INT64 - 1)
+GROUPS = Values("an integer", "A prefix group is a 64-bit integer.", least=-MAX_INT64 - 1)
 NUMBERS = Values("a number", _EXTRA_ADVICE, least=-MAX_INT64 - 1, floats=True)
 
 
@@ -113,6 +118,7 @@ COLUMNS = {
         Column("seq_lengths", Role.BOUNDARIES, Scope.SEGMENT, COUNTS),
         Column("image_spans", Role.IMAGES, Scope.IMAGE, COUNTS),
         Column("example_weight", Role.WEIGHT, Scope.EXAMPLE, NUMBERS),
+        Column("prefix_group", Role.GROUP, Scope.EXAMPLE, GROUPS),
         Column("seq_weights", Role.WEIGHT, Scope.SEGMENT, NUMBERS),
         Column("prompt_ids", Role.TOKENS, Scope.PART, TOKEN_IDS),
         Column("chosen_ids", Role.TOKENS, Scope.PART, TOKEN_IDS),
@@ -167,6 +173,11 @@ def describe_column(name: str) -> Column:
     return COLUMNS.get(name) or extra_column(name, 0.0)
 
 
+def empty_example(present: Collection[str], used: Collection[str]) -> Example:
+    """COLL-22: an example with no token, in the columns that are both `present` and `used`."""
+    return {name: [] if describe_column(name).is_list else 0 for name in used if name in present}
+
+
 def unsound(example: int, name: str, position: int, value: object, values: Values) -> InputError:
     """The error for a value that a column may not hold. `name` is what the example calls the column."""
     if value is None:
@@ -175,3 +186,54 @@ def unsound(example: int, name: str, position: int, value: object, values: Value
         f"example {example} has {value!r} at position {position} of {name!r}. {values.advice.format(name=name)}",
         "COLL-14",
     )
+
+
+_OTHER_MEANINGS = {
+    *("attention", "special", "type", "types", "position", "positions", "segment", "seq", "pad", "padding"),
+    *("image", "images", "vision", "pixel", "video", "audio"),
+}
+
+
+def may_be_mask(name: str) -> bool:
+    """COLL-20: whether a column's name leaves open that it says which tokens are targets."""
+    return _OTHER_MEANINGS.isdisjoint(re.split("[^a-z]+", name.lower()))
+
+
+def looks_like_mask(name: str, values: Collection[object], per_token: bool) -> bool:
+    """COLL-20: whether leaving out a column that is not applied would seem to train other tokens.
+
+    Args:
+        name: The column's name.
+        values: The distinct numbers in its lists. Those other than 0, 1 and -100 may all be given as 2.
+        per_token: Whether each of its lists is as long as its example's ``input_ids``.
+    """
+    name, held = name.lower(), set(values)
+    if not may_be_mask(name) or not (per_token or "mask" in name):
+        return False
+    if IGNORE in held:
+        return True
+    if "weight" in name:
+        return not held <= {1}
+    if "mask" in name:
+        return 0 in held
+    return held == {0, 1} and not name.endswith("ids")
+
+
+def refuse_masks_in_examples(examples: Sequence[Example], used: Collection[str]) -> None:
+    """COLL-20: refuse the first column, other than those `used`, that looks like a mask."""
+    for name in sorted(set().union(*examples).difference(used), key=str):
+        if not isinstance(name, str) or not may_be_mask(name):
+            continue
+        held: set[object] = set()
+        per_token = True
+        for example in examples:
+            if example.get(name) is None:
+                continue
+            values, tokens = as_python(example[name]), example.get("input_ids")
+            if not isinstance(values, list | tuple) or (values and not isinstance(values[0], int | float)):
+                break
+            per_token = per_token and isinstance(tokens, Sized) and len(tokens) == len(values)
+            held.update(value for value in values if isinstance(value, int | float))
+        else:
+            if looks_like_mask(name, held, per_token):
+                raise faults.unknown_mask(name, has_input_ids="input_ids" in examples[0])

@@ -138,6 +138,28 @@ def mask_with_hole(example: int) -> InputError:
     )
 
 
+def unknown_mask(
+    name: str, has_input_ids: bool = True, carry: str = "name it in extra_columns"
+) -> InputError:
+    """`carry` says how the caller lets a column pass."""
+    apply = "rename it to 'completion_mask' (1 on targets) or to 'labels' (-100 on other tokens)"
+    if not has_input_ids:
+        apply = "move the tokens that are no targets into the prompt"
+    return InputError(
+        f"the column {name!r} seems to say which tokens are targets, but it is not one that is applied, so other "
+        f"tokens would be trained. To apply it, {apply}. If your own loss reads it, {carry}. Otherwise remove it.",
+        "COLL-20",
+    )
+
+
+def positions_restart(example: int, position: int) -> InputError:
+    return InputError(
+        f"example {example} has position_ids that start again at token {position}, so it holds several documents, "
+        "which would attend to each other. Give their lengths as 'seq_lengths', or remove position_ids.",
+        "COLL-21",
+    )
+
+
 def partial_pair(piece: object) -> InputError:
     return InputError(
         f"the piece {piece} is part of a preference example, which must stay whole. Plan with a max_length "
@@ -214,7 +236,11 @@ def overlong(
 
 def too_few_rows(rows: int, rows_per_step: int, dropped: Collection[str]) -> OptionError:
     """`dropped` holds the reasons in the plan's ledger."""
-    fix = f"Use a rows_per_step of at most {rows}" if rows else "Check that the data has tokens"
+    fix = (
+        f"Leave out drop_last, or use a rows_per_step of at most {rows}"
+        if rows
+        else "Check that the data has tokens"
+    )
     if "overlong" in dropped:
         fix = f"{fix}, or raise max_length" if rows else "Raise max_length"
         fix += ": overlong='drop' left out the longer documents"

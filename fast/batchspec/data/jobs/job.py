@@ -141,7 +141,11 @@ class Job:
         draft, listed = self.folder / "draft", list[JsonObject]()
         advance = self.progress("Writing", sum(part.rows for part in self.corpus.parts))
 
-        columns = ["seq_weights" if name == WEIGHT else name for name in self.corpus.schema.names]
+        columns = [
+            "seq_weights" if name == WEIGHT else name
+            for name in self.corpus.schema.names
+            if name != "prefix_group"
+        ]
         if write_seq_lengths:
             columns.append("seq_lengths")
 

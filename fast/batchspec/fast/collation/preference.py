@@ -81,6 +81,7 @@ class PreferenceComposer(Composer):
         keys = source.present_columns(self.columns)
         form = preference_form(keys)
         self.options.check_form(form)
+        source.refuse_unknown_masks(self.columns)
         if "image_spans" in keys:
             self.options.check_vision()
         draft = self._render(source, keys, indices, form, flat)
@@ -99,7 +100,7 @@ class PreferenceComposer(Composer):
         if is_partial.any():
             raise faults.partial_pair(piece_at(rows, int(is_partial.argmax())))
         if not len(rows.documents):
-            raise faults.empty_batch()
+            return self.compose_nothing(source)
         return self.compose(source, rows.documents, self.options.padding_free)
 
     def _render(

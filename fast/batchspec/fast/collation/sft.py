@@ -10,6 +10,7 @@ from batchspec.fast.collation.weights import loss_weights, segment_weights
 from batchspec.fast.core.rows import Rows, check_pieces, sound_rows
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.layout import cut_rows
+from batchspec.fast.kernels.read import find_restart
 from batchspec.fast.storage.documents import Documents, documents_of, lists_of
 from batchspec.fast.storage.source import ColumnSource
 from batchspec.spec import faults
@@ -112,14 +113,18 @@ class SFTComposer(Composer):
 
     def _read(self, source: ColumnSource) -> tuple[Documents, str, tuple[str, ...]]:
         """Check the examples, and find the columns that their labels come from."""
-        keys = source.present_columns(self.columns)
+        keys = source.present_columns((*self.columns, "position_ids"))
         if "image_spans" in keys:
             self.options.check_vision()
         labels = "labels" if "labels" in keys else "input_ids"
         masks = tuple(mask for mask in TARGET_MASKS if mask in keys)
         for name in (labels, *masks, *self.options.extra_columns):
             lists_of(source, name, like="input_ids")
-        return documents_of(source, keys), labels, masks
+        source.refuse_unknown_masks(self.columns)
+        documents = documents_of(source, keys)
+        if "position_ids" in keys:
+            source.remember("positions", lambda: _refuse_restarts(source, documents))
+        return documents, labels, masks
 
     def _render(
         self, source: ColumnSource, documents: Documents, rows: Rows, flat: bool, recipe: Recipe
@@ -146,3 +151,14 @@ class SFTComposer(Composer):
             if "cu_seq_lens_q" not in batch:
                 del batch["seq_idx"]
         return batch
+
+
+def _refuse_restarts(source: ColumnSource, documents: Documents) -> None:
+    """COLL-21."""
+    addresses, _, kinds = lists_of(source, "position_ids", like="input_ids")
+    offsets, ends = documents.segments
+    example, position = find_restart(
+        (addresses, kinds), documents.skips, documents.lengths, (offsets, ends), np.empty(1024, np.int64)
+    )
+    if example >= 0:
+        raise faults.positions_restart(example, position)

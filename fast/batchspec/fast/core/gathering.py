@@ -40,7 +40,7 @@ def gather(rows: AnyRows, columns: Columns) -> pa.Table:
         rows: A plan, or any rows of ``(document, start, length)``.
         columns: An Arrow table, or a mapping from names to Arrow arrays or sequences, with one list of values
             for each document. Arrow data is read in place. ``example_weight`` has one number for each
-            document, and becomes ``seq_weights``.
+            document, and becomes ``seq_weights``. ``prefix_group`` is left out.
 
     Returns:
         Those rows, with every column in its own type, and ``seq_lengths``.
@@ -58,7 +58,7 @@ def read_columns(data: Columns, documents: Ints | None = None) -> dict[str, Arro
     names = list(data) if isinstance(data, Mapping) else data.column_names
     if any(name in names for name in column_names(scope=Scope.SEGMENT)):
         raise faults.already_packed()
-    per_token = [name for name in names if name != "example_weight"]
+    per_token = [name for name in names if name not in ("example_weight", "prefix_group")]
     if not per_token:
         raise faults.missing_column("input_ids", names)
     columns = {name: read_column(name, data[name], documents=documents) for name in per_token}

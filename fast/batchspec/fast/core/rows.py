@@ -220,6 +220,12 @@ def take_or_fill(rows: Rows, indices: Ints, count: int) -> Rows:
     return taken
 
 
+def spread_rows(rows: Rows, count: int) -> Rows:
+    """STEP-9: `count` rows, of which the given ones lie at even distances, and the others are empty."""
+    rows_before = -(-np.arange(count + 1) * len(rows) // count)
+    return sound_rows(rows.offsets[rows_before], rows.documents, rows.starts, rows.lengths, like=rows)
+
+
 def divide(rows: Rows, tokens: int) -> Iterator[Rows]:
     """Adjacent parts of the rows, of about `tokens` tokens each. There is always at least one."""
     begins = offsets_of(rows.lengths)[rows.offsets]

@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,13 +13,15 @@ import pyarrow as pa
 
 from batchspec.fast.core.arrow import ArrowColumn, is_in_arrow, row_indices, visible_columns
 from batchspec.fast.core.gathering import lengths_of, read_columns
+from batchspec.fast.core.masks import refuse_masks_in_table
 from batchspec.fast.core.rows import divide
 from batchspec.fast.planning.packer import Packer, packing_notices
 from batchspec.fast.planning.packing import refuse_overlong
 from batchspec.spec import CONTRACT_VERSION, BatchSpecWarning, InputError, Ledger, OptionError, faults
+from batchspec.spec.columns import SFT_COLUMNS
 from batchspec.spec.errors import require
 from batchspec.spec.options.checks import as_integer, as_python, check_choice, check_integer
-from batchspec.spec.options.collation import Policy
+from batchspec.spec.options.collation import Policy, read_extra_columns
 from batchspec.spec.options.packing import Overlong, PackingOptions, TruncationMode
 from batchspec.spec.strategies import StrategyName
 
@@ -48,6 +50,7 @@ def pack_dataset(
     untrainable: Policy = "keep",
     segment_multiple: int | None = None,
     write_seq_lengths: bool = False,
+    extra_columns: Iterable[str] = (),
 ) -> AnyDataset:
     """Pack a data set into rows of at most `seq_length` tokens. It replaces ``trl.pack_dataset``.
 
@@ -66,6 +69,8 @@ def pack_dataset(
             leaves it out, and ``"error"`` refuses it.
         segment_multiple: As in `plan_packing`.
         write_seq_lengths: Write ``seq_lengths`` under ``"wrapped"`` too. The other strategies always do.
+        extra_columns: Columns that your own loss reads. Any other that looks like a mask of targets, but is none
+            that a collator applies, is refused. ``prefix_group`` is left out, since the rows are packed flat.
 
     Returns:
         A data set of the same kind and format, with a ``ledger`` attribute. A dict's ledger is the sum of its
@@ -89,7 +94,7 @@ def pack_dataset(
         untrainable,
         threads=check_integer("num_proc", threads, "PACK-11") if threads else None,
     )
-    warn = _WarnOnce(packer.options)
+    warn, used = _WarnOnce(packer.options), (*SFT_COLUMNS, *read_extra_columns(extra_columns))
     several = isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict)
     files = settings.get("cache_file_names") or {}
     if "cache_file_name" in settings and several:
@@ -105,15 +110,17 @@ def pack_dataset(
             split = _transformed(split)
         if settings.get("remove_columns"):
             split = split.remove_columns(settings["remove_columns"])
+        if isinstance(split, datasets.Dataset):
+            refuse_masks_in_table(split.data.table.select(visible_columns(split)), used, row_indices(split))
         return split
 
     def pack(split: "Dataset | IterableDataset", file: str | None) -> "Dataset | IterableDataset":
         if isinstance(split, datasets.Dataset):
             return _pack_table(split, packer, file)
         if "batch_size" in settings:
-            return _pack_stream(split, packer, warn)
+            return _pack_stream(split, packer, warn, used)
         return _pack_stream(
-            split, replace(packer, options=replace(packer.options, window=_STREAM_WINDOW)), warn
+            split, replace(packer, options=replace(packer.options, window=_STREAM_WINDOW)), warn, used
         )
 
     if several:
@@ -195,7 +202,9 @@ def _pack_table(dataset: "Dataset", packer: Packer, file: str | None) -> "Datase
     )
     style = dataset.format
     shown = dataset._format_columns and [
-        name.replace("example_weight", "seq_weights") for name in dataset._format_columns
+        name.replace("example_weight", "seq_weights")
+        for name in dataset._format_columns
+        if name != "prefix_group"
     ]
     if shown is not None and packer.write_seq_lengths:
         shown = [*shown, "seq_lengths"]
@@ -225,8 +234,8 @@ def _write_cache(path: Path, tables: Iterable[pa.Table]) -> None:
 class _WindowPacker:
     """Packs each window of a stream, and keeps the ledger of the current pass."""
 
-    def __init__(self, packer: Packer, warn: Callable[[Ledger], None]) -> None:
-        self.packer, self.warn, self.ledger = packer, warn, Ledger()
+    def __init__(self, packer: Packer, warn: Callable[[Ledger], None], used: Collection[str]) -> None:
+        self.packer, self.warn, self.used, self.ledger = packer, warn, used, Ledger()
 
     def __call__(self, window: pa.Table | Mapping[str, Any], indices: list[int]) -> Any:
         columns = read_columns(window)
@@ -236,6 +245,7 @@ class _WindowPacker:
         self.ledger = self.ledger + plan.ledger if first else plan.ledger
         self.warn(self.ledger)
         rows = self.packer.gather(plan, columns)
+        refuse_masks_in_table(rows, self.used)
         return rows if isinstance(window, pa.Table) else rows.to_pydict()
 
     def __deepcopy__(self, memo: object) -> "_WindowPacker":
@@ -243,7 +253,7 @@ class _WindowPacker:
 
 
 def _pack_stream(
-    dataset: "IterableDataset", packer: Packer, warn: Callable[[Ledger], None]
+    dataset: "IterableDataset", packer: Packer, warn: Callable[[Ledger], None], used: Collection[str]
 ) -> "IterableDataset":
     from batchspec.fast.datasets.stream import PackedStream
 
@@ -254,7 +264,7 @@ def _pack_stream(
     if dataset.features is not None:
         empty = read_columns(dataset.features.arrow_schema.empty_table())
         features = datasets.Features.from_arrow_schema(packer.gather(packer.plan(empty), empty).schema)
-    windows = _WindowPacker(packer, warn)
+    windows = _WindowPacker(packer, warn, used)
     # Where datasets would guess each example's types, it fails on an empty one. Such streams stay in Python.
     guessed = features is None and not dataset._ex_iterable.iter_arrow
     packed = dataset.with_format(None if guessed else "arrow").map(

@@ -201,6 +201,29 @@ def read_attention(addresses: Ints, kinds: Ints, lengths: Ints, block: Ints, ski
 
 
 @gil_kernel
+def find_restart(
+    column: tuple[Ints, Ints], skips: Ints, lengths: Ints, segments: tuple[Ints, Ints], block: Ints
+) -> tuple[int, int]:
+    """The first document and token whose position does not rise, where no segment begins. Otherwise -1 twice."""
+    (addresses, kinds), (offsets, ends) = column, segments
+    for document in range(len(lengths)):
+        skip, before = skips[document] if len(skips) else 0, 0
+        segment, last = (offsets[document], offsets[document + 1]) if len(offsets) else (0, 0)
+        for start in range(0, lengths[document], len(block)):
+            values = block[: min(len(block), lengths[document] - start)]
+            if not _read(addresses[document], _kind(kinds, document), skip + start, values, np.int64(ANY)):  # type: ignore[arg-type]
+                break
+            for at in range(len(values)):
+                if start + at > 0 and values[at] <= before:
+                    while segment < last and ends[segment] < start + at:
+                        segment += 1
+                    if segment == last or ends[segment] != start + at:
+                        return document, start + at
+                before = values[at]
+    return -1, -1
+
+
+@gil_kernel
 def find_targets(
     columns: Ints, kinds: Ints, blanks: Ints, starts: Ints, ends: Ints, blocks: Ints, found: Array
 ) -> None:

@@ -7,13 +7,13 @@ import numpy as np
 
 from batchspec.fast.core.lengths import length_bytes, read_lengths
 from batchspec.fast.core.randomness import hash_words, shuffled
-from batchspec.fast.core.rows import Rows, take_or_fill, take_rows
+from batchspec.fast.core.rows import Rows, spread_rows, take_or_fill, take_rows
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.randomness import shuffle_in_groups
 from batchspec.fast.planning.packing import plan_rows
 from batchspec.fast.planning.placing import stable_order
 from batchspec.spec import Ledger, faults
-from batchspec.spec.options.packing import Overlong, PackedOptions, TruncationMode
+from batchspec.spec.options.packing import Overlong, PackedOptions, TruncationMode, check_cut, named_cut
 from batchspec.spec.sampler import DOCUMENTS, ROWS, Sampler
 from batchspec.spec.strategies import StrategyName
 
@@ -27,10 +27,13 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
     Args:
         lengths: Each document's number of tokens.
         max_length: The most tokens in a row.
-        rows_per_step: The rows of an optimizer step, on all ranks together. Rows that do not fill a last step
-            are left out of the epoch, and counted as ``leftover``.
+        rows_per_step: The rows of an optimizer step, on all ranks together.
+        strategy: By default ``"bfd"``, which keeps the start of a long document. Unless you name this,
+            `truncation_mode` or `overlong`, a cut of more than a tenth of the tokens is refused.
         evaluation: Serve every row once, unshuffled, and fill the last step with empty rows.
         balanced: Put rows of like attention cost in a step, so that no rank waits for another.
+        drop_last: Leave out the rows that do not fill a last step, and count them as ``leftover``. By default
+            they make a short step, in which they are spread evenly among empty rows.
     """
 
     _sorted_epoch: int | None = None
@@ -41,38 +44,41 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
         max_length: int,
         rows_per_step: int,
         *,
-        strategy: StrategyName = "bfd",
-        truncation_mode: TruncationMode = "keep_start",
-        overlong: Overlong = "cut",
+        strategy: StrategyName | None = None,
+        truncation_mode: TruncationMode | None = None,
+        overlong: Overlong | None = None,
         segment_multiple: int | None = None,
         images: Iterable[int] | None = None,
         max_images: int | None = None,
         evaluation: bool = False,
         balanced: bool = False,
+        drop_last: bool = False,
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
         micro_batches: int = 1,
     ) -> None:
+        named = named_cut(strategy, truncation_mode, overlong)
         options = PackedOptions(
             max_length=max_length,
             rows_per_step=rows_per_step,
-            strategy=strategy,
-            truncation_mode=truncation_mode,
-            overlong=overlong,
             segment_multiple=segment_multiple,
             max_images=max_images,
             evaluation=evaluation,
             balanced=balanced,
+            drop_last=drop_last,
             seed=seed,
+            **named,
         )
         super().__init__(options, rank, world_size, micro_batches)
         self._check_rows_per_step(options.rows_per_step)
         checked, counts = read_lengths(lengths), None if images is None else read_lengths(images)
         options.check_images(counts, len(checked))
         self._plan = plan_rows(checked, options, counts)
+        check_cut(self._plan.ledger, options.max_length, named)
         size = options.rows_per_step
-        self.num_steps = -(-len(self._plan) // size) if evaluation else len(self._plan) // size
+        self._full_steps = len(self._plan) // size
+        self.num_steps = self._full_steps if drop_last else -(-len(self._plan) // size)
         if self.num_steps == 0:
             raise faults.too_few_rows(len(self._plan), size, self._plan.ledger.dropped)
 
@@ -97,22 +103,34 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
 
     def _by_cost(self) -> Ints:
         if self._sorted_epoch != self.epoch:
-            served = self._order(0, self.num_steps * self._options.rows_per_step)
+            steps = self.num_steps if self._options.evaluation else self._full_steps
+            served = self._order(0, steps * self._options.rows_per_step)
             costs = np.add.reduceat(self._plan.lengths**2, self._plan.offsets[:-1])
             self._sorted_epoch, self._sorted = self.epoch, served[np.argsort(-costs[served], kind="stable")]
         return self._sorted
 
-    def _share(self, step: int, part: int, parts: int) -> Rows:
+    def _part_of_step(self, step: int, part: int, parts: int) -> Rows:
         options = self._options
         if options.balanced and not options.evaluation:
-            step = int(shuffled(step, 1, self.num_steps, hash_words(options.seed, ROWS, self.epoch, 1))[0])
+            step = int(shuffled(step, 1, self._full_steps, hash_words(options.seed, ROWS, self.epoch, 1))[0])
         count = options.rows_per_step // parts
         first = (step * parts + part) * count
-        rows = take_or_fill(
-            self._plan,
-            self._by_cost()[first : first + count] if options.balanced else self._order(first, count),
-            count,
-        )
+        chosen = self._by_cost()[first : first + count] if options.balanced else self._order(first, count)
+        return take_or_fill(self._plan, chosen, count)
+
+    def _part_of_short_step(self, part: int, parts: int) -> Rows:
+        """STEP-9."""
+        size = self._options.rows_per_step
+        first = self._full_steps * size
+        step = spread_rows(take_rows(self._plan, self._order(first, len(self._plan) - first)), size)
+        return step[part * size // parts : (part + 1) * size // parts]
+
+    def _share(self, step: int, part: int, parts: int) -> Rows:
+        options = self._options
+        if step < self._full_steps or options.evaluation:
+            rows = self._part_of_step(step, part, parts)
+        else:
+            rows = self._part_of_short_step(part, parts)
         if not options.evaluation:
             places = self._places[rows.documents]
             groups = np.searchsorted(self._bounds, places, side="right") - 1

@@ -8,6 +8,7 @@ import numpy as np
 from batchspec.fast.kernels.read import KINDS, LIST, OTHER, TUPLE
 from batchspec.fast.storage.source import ColumnSource, Lists
 from batchspec.spec import faults
+from batchspec.spec.columns import refuse_masks_in_examples
 from batchspec.spec.options.checks import as_python
 from batchspec.spec.shapes import Example
 
@@ -32,6 +33,9 @@ class Examples(ColumnSource):
             if True in lacking and False in lacking:
                 raise faults.key_on_some(key, lacking.index(False), lacking.index(True))
         return [key for key, value in self._examples[0].items() if value is not None]
+
+    def refuse_unknown_masks(self, used: Sequence[str]) -> None:
+        refuse_masks_in_examples(self._examples, used)
 
     def locate_lists(self, name: str) -> Lists:
         values = [example.get(name) for example in self._examples]

@@ -1,7 +1,7 @@
 """The interface through which a collator reads examples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
@@ -39,7 +39,7 @@ class DevicePlacement(Protocol):
 class ColumnSource(ABC):
     """Examples, by column. `TokenStore` is one, and so is a list of examples, wrapped in `Examples`.
 
-    A source implements the four abstract methods. ``documents.py`` derives all else that a collator needs.
+    A source implements the abstract methods. ``documents.py`` derives all else that a collator needs.
     """
 
     placement: DevicePlacement | None = None
@@ -62,6 +62,10 @@ class ColumnSource(ABC):
     @abstractmethod
     def read_value(self, name: str, example: int) -> Any:
         """One example's value, as Python objects."""
+
+    @abstractmethod
+    def refuse_unknown_masks(self, used: Sequence[str]) -> None:
+        """COLL-20: refuse a column, other than those `used`, that looks like a mask."""
 
     def has_hidden_nulls(self, name: str) -> bool:
         """Whether a located column has nulls that a kernel would read as numbers."""

@@ -19,6 +19,7 @@ from batchspec.fast.core.arrow import (
     visible_columns,
 )
 from batchspec.fast.core.lengths import offsets_of
+from batchspec.fast.core.masks import refuse_masks_in_table
 from batchspec.fast.core.rows import are_pieces
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.read import KINDS, OTHER
@@ -206,6 +207,9 @@ class TokenStore(ArrowSource):
                 raise faults.key_on_some(name, lacking.index(False), lacking.index(True))
         return list(nulls)
 
+    def refuse_unknown_masks(self, used: Sequence[str]) -> None:
+        self.remember(("masks", *used), partial(refuse_masks_in_table, self._table, used, self._indices))
+
     def _count_nulls(self) -> dict[str, int]:
         """The examples that lack each column. A column that all of them lack is left out."""
         nulls = {}
@@ -281,6 +285,10 @@ class _Concatenation(TokenStore):
         used = tuple(used)
         return self.remember(("present", used), partial(self._columns_of_parts, used))
 
+    def refuse_unknown_masks(self, used: Sequence[str]) -> None:
+        for part in self._parts:
+            part.refuse_unknown_masks(used)
+
     def _columns_of_parts(self, used: Collection[str]) -> list[str]:
         of_parts = [part.present_columns(used) for part in self._parts]
         names = list(dict.fromkeys(name for columns in of_parts for name in columns))
@@ -349,7 +357,7 @@ def read_indices(indices: Iterable[int], size: int) -> Ints:
         raise InputError(f"gather takes a list of indices, not {indices!r}.", "COLL-15")
     given = indices if isinstance(indices, np.ndarray | list) else list(as_python(indices))
     if not len(given):
-        raise faults.empty_batch()
+        return np.empty(0, np.int64)
     try:
         array = np.asarray(given)
     except ValueError:

@@ -11,6 +11,8 @@ from batchspec.spec import BatchSpecWarning, Piece, Rows, SourceUsage
 from batchspec.spec.results import AnyRows
 from batchspec.spec.shapes import JsonObject
 
+_CUT_IS_CHOSEN: JsonObject = {"strategy": "bfd"}  # STEP-10
+
 
 def _by_source(usage: dict[str, SourceUsage]) -> JsonObject:
     return {
@@ -97,7 +99,7 @@ class Backend:
         return {"steps": [batch.rows() for batch in sampler], "step_lengths": sampler.step_lengths(), **facts}
 
     def packed_steps(self, lengths: list[int], epoch: int = 0, **options: object) -> JsonObject:
-        sampler = self.library.PackedSampler(lengths, **options)
+        sampler = self.library.PackedSampler(lengths, **_CUT_IS_CHOSEN | options)
         sampler.set_epoch(epoch)
         return {"steps": [batch.rows() for batch in sampler], "ledger": sampler.ledger}
 
@@ -105,7 +107,7 @@ class Backend:
         return self.library.DDSampler(lengths, **options)
 
     def packed_sampler(self, lengths: list[int], **options: object) -> object:
-        return self.library.PackedSampler(lengths, **options)
+        return self.library.PackedSampler(lengths, **_CUT_IS_CHOSEN | options)
 
     def mixed_sampler(self, sources: JsonObject, **options: object) -> object:
         return self.library.MixedSampler(sources, **options)
@@ -123,7 +125,7 @@ class Backend:
             pad_token_id, max_length=max_length, pad_to_multiple_of=pad_to_multiple_of, return_tensors="np"
         )
         sampler = self.library.PackedSampler(
-            [len(own["input_ids"]) for own in examples], max_length=max_length, **options
+            [len(own["input_ids"]) for own in examples], max_length=max_length, **_CUT_IS_CHOSEN | options
         )
         sampler.set_epoch(epoch)
         return [self._step_batch(collator, examples, step.rows()) for step in sampler]

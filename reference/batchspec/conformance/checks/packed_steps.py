@@ -32,7 +32,7 @@ def _planned(trial: Trial) -> set[Piece]:
     lengths, limit = trial.case.input, trial.option("max_length")
     if max(lengths, default=0) <= limit:
         return {Piece(document, 0, length) for document, length in enumerate(lengths) if length}
-    options = {name: value for name, value in trial.case.options.items() if name in _PACKING}
+    options = {name: value for name, value in trial.case.options.items() if name in _PACKING and value}
     return {piece for row in reference.plan_packing(lengths, limit, **options) for piece in row}
 
 
@@ -50,6 +50,8 @@ def _nearly_all_once(trial: Trial, pieces: list[Piece]) -> None:
     missing = sorted(planned - set(pieces))
     if missing and trial.option("evaluation"):
         raise Broken("evaluation does not see every document once", [], missing, rule="STEP-7")
+    if missing and trial.option("drop_last") is False:
+        raise Broken("the rows of a last step are left out", [], missing, rule="STEP-9")
     if not fit_in_rows(
         [piece.length for piece in missing], trial.option("rows_per_step") - 1, trial.option("max_length")
     ):
@@ -67,15 +69,30 @@ def sound(trial: Trial) -> None:
                     "a row is longer than max_length", trial.option("max_length"), row, rule="PACK-1"
                 )
     _nearly_all_once(trial, [piece for rank in ranks for piece in served(rank)])
-    size = trial.option("rows_per_step") // len(ranks) // trial.option("micro_batches", 1)
+    each = trial.option("micro_batches", 1)
+    size = trial.option("rows_per_step") // len(ranks) // each
     for rank in ranks:
         sizes = [sum(map(bool, step)) for step in rank.result["steps"]]
-        if max(sizes, default=0) > size or (
-            min(sizes, default=size) < size and not trial.option("evaluation")
-        ):
+        must_be_full = (
+            [] if trial.option("evaluation") else sizes if trial.option("drop_last") else sizes[:-each]
+        )
+        if max(sizes, default=0) > size or min(must_be_full, default=size) < size:
             only_the_last = len(ranks) == 1 and set(sizes[:-1]) <= {size} and 0 < sizes[-1] < size
             raise Broken("the steps do not all have rows_per_step rows", size, sizes, trivial=only_the_last)
     counted(trial)
+
+
+def evenly_short(trial: Trial) -> None:
+    """The rows of the last step are spread over the ranks, and it is not there for nothing."""
+    each = trial.option("micro_batches", 1)
+    rows = [
+        sum(bool(row) for batch in rank.result["steps"][-each:] for row in batch) for rank in shares(trial)
+    ]
+    if not any(rows):
+        harm = "the optimizer steps with no gradient, or divides by no targets."
+        raise Broken("the last step has no rows", "at least one", rows, harm=harm)
+    if max(rows) > min(rows) + 1:
+        raise Broken("the last step's rows are not spread over the ranks", "even shares", rows, trivial=True)
 
 
 def refused_or_even(trial: Trial) -> None:
@@ -208,6 +225,17 @@ SCENARIOS = [
         "packed_steps",
         {"STEP-1": refused_or_even},
         fixed=[Case([8] * 30, {"max_length": 8, "rows_per_step": 3, "world_size": 2})],
+        broad=True,
+    ),
+    Scenario(
+        "short-last-step",
+        "packed_steps",
+        {"STEP-9": all_of(sound, ranks_join, evenly_short)},
+        fixed=[
+            Case([8] * count, {"max_length": 8, "rows_per_step": 8, "drop_last": False, **more})
+            for more in ({}, {"world_size": 2}, {"world_size": 4, "balanced": True}, {"micro_batches": 2})
+            for count in (1, 4, 16, 19)
+        ],
         broad=True,
     ),
     Scenario(

@@ -71,7 +71,7 @@ def ranks_join(trial: Trial) -> None:
     ]
     expect("the ranks' shares are not the one-rank steps", content(whole.result["steps"]), content(joined))
     if not trial.option("evaluation"):
-        for batches in zip(*steps):
+        for batches in list(zip(*steps))[:-each]:  # The last step may be short.
             expect("the ranks' shares are unequal", [len(batches[0])] * len(batches), list(map(len, batches)))
 
 

@@ -131,6 +131,14 @@ def with_segments(number: int, example: Example, tokens: list[Token]) -> list[To
     return [replace(token, segment=segment) for token, segment in zip(tokens, segments)]
 
 
+def refuse_restarts(number: int, tokens: list[Token]) -> None:
+    """COLL-21: given positions rise within each segment."""
+    for place, (before, token) in enumerate(pairwise(tokens), 1):
+        earlier, later = as_integer(before.values["position_ids"]), as_integer(token.values["position_ids"])
+        if earlier is not None and later is not None and later <= earlier and token.segment == before.segment:
+            raise faults.positions_restart(number, place)
+
+
 def with_weights(number: int, example: Example, tokens: list[Token]) -> list[Token]:
     """COLL-19: each token has the weight of its example, or of its segment."""
     if not has(example, "seq_weights"):

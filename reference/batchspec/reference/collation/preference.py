@@ -1,5 +1,6 @@
 """The collator for preference pairs, reward pairs and unpaired examples."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from batchspec.reference.collation import layout
@@ -10,6 +11,7 @@ from batchspec.reference.collation.store import TokenStore
 from batchspec.reference.numbers import read_number
 from batchspec.reference.packing.rows import check_piece, read_rows
 from batchspec.spec import faults
+from batchspec.spec.columns import refuse_masks_in_examples
 from batchspec.spec.options.collation import CollatorOptions, ExtraColumns, Policy, read_extra_columns
 from batchspec.spec.options.packing import TruncationMode
 from batchspec.spec.preferences import MISMATCHED, UNPAIRED, PreferenceForm, preference_form, preference_keys
@@ -56,7 +58,10 @@ class PreferenceCollator(Collator):
 
     def gather_rows(self, store: TokenStore, rows: AnyRows) -> Batch:
         """The batch of the examples that the pieces name, each of which must be whole."""
-        pieces = [piece for row in read_rows(rows) for piece in row]
+        rows = read_rows(rows)
+        if not rows:
+            raise faults.empty_batch()
+        pieces = [piece for row in rows for piece in row]
         for piece in pieces:
             check_piece(piece, store.lengths)
         for piece in pieces:
@@ -64,10 +69,14 @@ class PreferenceCollator(Collator):
                 raise faults.partial_pair(piece)
         return self.gather(store, [piece.document for piece in pieces])
 
+    def _columns_read(self) -> Sequence[str]:
+        return preference_keys(self._options.extra_columns)
+
     def _draft(self, examples: list[Numbered]) -> Draft:
-        keys = common_keys(examples, preference_keys(self._options.extra_columns))
+        keys = common_keys(examples, self._columns_read())
         form = preference_form(keys)
         self._options.check_form(form)
+        refuse_masks_in_examples([example for _, example in examples], self._columns_read())
         if "image_spans" in keys:
             self._options.check_vision()
 

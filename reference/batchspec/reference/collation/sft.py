@@ -1,6 +1,7 @@
 """The collator for supervised fine-tuning and pre-training."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from batchspec.reference.collation.examples import (
     Token,
     common_keys,
     read_tokens,
+    refuse_restarts,
     with_images,
     with_segments,
     with_weights,
@@ -22,7 +24,14 @@ from batchspec.reference.collation.store import TokenStore
 from batchspec.reference.numbers import float32
 from batchspec.reference.packing.rows import check_piece, read_rows
 from batchspec.spec import Piece, faults
-from batchspec.spec.columns import IGNORE, PER_TOKEN, SFT_COLUMNS, TARGET_MASKS, WEIGHTS
+from batchspec.spec.columns import (
+    IGNORE,
+    PER_TOKEN,
+    SFT_COLUMNS,
+    TARGET_MASKS,
+    WEIGHTS,
+    refuse_masks_in_examples,
+)
 from batchspec.spec.options.collation import (
     CollatorOptions,
     ExtraColumns,
@@ -118,19 +127,27 @@ class SFTCollator(Collator):
             batch["shift_labels"] = layout.per_token(grid, next_label, IGNORE)
         return self._accept(Draft(batch | self._weigh(batch, grid, keys), grid, verdicts))
 
+    def _columns_read(self) -> Sequence[str]:
+        return [*SFT_COLUMNS, *self._options.extra_columns]
+
     def _check_keys(self, examples: list[Numbered]) -> list[str]:
-        keys = common_keys(examples, [*SFT_COLUMNS, *self._options.extra_columns])
+        keys = common_keys(examples, [*self._columns_read(), "position_ids"])
+        refuse_masks_in_examples([example for _, example in examples], self._columns_read())
         if "image_spans" in keys:
             self._options.check_vision()
         return keys
 
     def _read(self, number: int, example: Example, keys: list[str]) -> list[Token]:
         columns = ["input_ids", *(name for name in PER_TOKEN if name in keys), *self._options.extra_columns]
+        if "position_ids" in keys:
+            columns.append("position_ids")
         tokens = read_tokens(number, example, {column: column for column in columns})
         if "attention_mask" in keys:
             tokens = without_padding(number, tokens)
         if "seq_lengths" in keys:
             tokens = with_segments(number, example, tokens)
+        if "position_ids" in keys:
+            refuse_restarts(number, tokens)
         if any(name in keys for name in WEIGHTS):
             tokens = with_weights(number, example, tokens)
         if "image_spans" in keys:

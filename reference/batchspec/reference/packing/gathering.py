@@ -15,7 +15,11 @@ Columns = Mapping[str, Sequence[Any]]
 def gather(rows: AnyRows, columns: Columns) -> dict[str, list[list[Any]]]:
     """PACK-10, PACK-4, COLL-19: the rows of every column, and their ``seq_lengths``."""
     rows = read_rows(rows)
-    per_token = {name: documents for name, documents in columns.items() if name != "example_weight"}
+    per_token = {
+        name: documents
+        for name, documents in columns.items()
+        if name not in ("example_weight", "prefix_group")
+    }
     lengths = column_lengths(per_token)
     for row in rows:
         for piece in row:

@@ -8,7 +8,7 @@ from batchspec.reference.packing.rows import Row, Rows, read_lengths, tokens_in
 from batchspec.reference.randomness import permutation
 from batchspec.reference.sampling.sampler import ListSampler
 from batchspec.spec import Ledger, Piece, faults
-from batchspec.spec.options.packing import Overlong, PackedOptions, TruncationMode
+from batchspec.spec.options.packing import Overlong, PackedOptions, TruncationMode, check_cut, named_cut
 from batchspec.spec.sampler import DOCUMENTS, ROWS
 from batchspec.spec.strategies import StrategyName
 
@@ -22,36 +22,38 @@ class PackedSampler(ListSampler[PackedOptions]):
         max_length: int,
         rows_per_step: int,
         *,
-        strategy: StrategyName = "bfd",
-        truncation_mode: TruncationMode = "keep_start",
-        overlong: Overlong = "cut",
+        strategy: StrategyName | None = None,
+        truncation_mode: TruncationMode | None = None,
+        overlong: Overlong | None = None,
         segment_multiple: int | None = None,
         images: Iterable[int] | None = None,
         max_images: int | None = None,
         evaluation: bool = False,
         balanced: bool = False,
+        drop_last: bool = False,
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
         micro_batches: int = 1,
     ) -> None:
+        named = named_cut(strategy, truncation_mode, overlong)
         options = PackedOptions(
             max_length=max_length,
             rows_per_step=rows_per_step,
-            strategy=strategy,
-            truncation_mode=truncation_mode,
-            overlong=overlong,
             segment_multiple=segment_multiple,
             max_images=max_images,
             evaluation=evaluation,
             balanced=balanced,
+            drop_last=drop_last,
             seed=seed,
+            **named,
         )
         super().__init__(options, rank, world_size, micro_batches)
         self._check_rows_per_step(options.rows_per_step)
         lengths = read_lengths(lengths)
         images = None if images is None else read_lengths(images)
         self._plan = plan_rows(lengths, options, images)
+        check_cut(self._plan.ledger, options.max_length, named)
 
         # STEP-6: documents with equal keys can stand in for each other. STEP-4 takes the keys for the lengths.
         self._lengths = lengths
@@ -61,26 +63,29 @@ class PackedSampler(ListSampler[PackedOptions]):
             ]
 
         self.num_steps, rows_left_over = divmod(len(self._plan), options.rows_per_step)  # STEP-5
-        if options.evaluation and rows_left_over > 0:  # STEP-7
+        if rows_left_over > 0 and not options.drop_last:  # STEP-7, STEP-9
             self.num_steps += 1
         if self.num_steps == 0:
             raise faults.too_few_rows(len(self._plan), options.rows_per_step, self._plan.ledger.dropped)
 
     def _list_steps(self, epoch: int) -> list[Rows]:
-        options = self._options
-        places = self.num_steps * options.rows_per_step
-        ordered = self._plan.rows() if options.evaluation else self._shuffled_rows(epoch)
-        rows = ordered[:places]  # STEP-5
-        if options.balanced:  # STEP-8
-            rows.sort(key=attention_cost, reverse=True)
-        while len(rows) < places:  # STEP-7
-            rows.append([])
+        options, size = self._options, self._options.rows_per_step
+        if options.evaluation:  # STEP-7
+            rows = self._balance(self._plan.rows())
+            return in_steps(rows + [[] for _ in range(-len(rows) % size)], size)
 
-        firsts = range(0, places, options.rows_per_step)
-        steps = [Rows(rows[first : first + options.rows_per_step]) for first in firsts]
-        if options.balanced and not options.evaluation:  # STEP-8
+        rows = self._shuffled_rows(epoch)
+        in_full_steps = len(rows) - len(rows) % size  # STEP-5
+        steps = in_steps(self._balance(rows[:in_full_steps]), size)
+        if options.balanced:  # STEP-8
             steps = [steps[step] for step in permutation(len(steps), options.seed, ROWS, epoch, 1)]
+        if len(steps) < self.num_steps:
+            steps.append(short_step(rows[in_full_steps:], size))
         return steps
+
+    def _balance(self, rows: list[Row]) -> list[Row]:
+        """STEP-8."""
+        return sorted(rows, key=attention_cost, reverse=True) if self._options.balanced else rows
 
     def _shuffled_rows(self, epoch: int) -> list[Row]:
         """STEP-5, STEP-6: the plan's rows in a fresh order, with other documents in them."""
@@ -104,7 +109,7 @@ class PackedSampler(ListSampler[PackedOptions]):
 
     @property
     def ledger(self) -> Ledger:
-        """STEP-5: the plan's ledger, less the rows that this epoch leaves over."""
+        """STEP-9: the plan's ledger, less any rows that this epoch leaves over."""
         planned = self._plan.ledger
         rows = [row for step in self._steps() for row in step]
         served = tokens_in(rows)
@@ -114,6 +119,18 @@ class PackedSampler(ListSampler[PackedOptions]):
             padding=len(rows) * self._options.max_length - served,
             dropped={**planned.dropped, "leftover": planned.tokens_out - served},
         )
+
+
+def in_steps(rows: list[Row], size: int) -> list[Rows]:
+    return [Rows(rows[first : first + size]) for first in range(0, len(rows), size)]
+
+
+def short_step(rows: list[Row], size: int) -> Rows:
+    """STEP-9: the rows, at even distances among empty ones."""
+    step = Rows([] for _ in range(size))
+    for number, row in enumerate(rows):
+        step[number * size // len(rows)] = row
+    return step
 
 
 def attention_cost(row: Row) -> int:

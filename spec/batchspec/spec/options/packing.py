@@ -1,8 +1,8 @@
 """The options of packing, and of the sampler of packed rows. Their names feed stored fingerprints: see STEP-4."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 from batchspec.spec.errors import InputError, OptionError
 from batchspec.spec.options.checks import (
@@ -12,6 +12,7 @@ from batchspec.spec.options.checks import (
     check_integer,
     check_multiple,
 )
+from batchspec.spec.results import Ledger
 from batchspec.spec.strategies import STRATEGIES
 
 TruncationMode = Literal["keep_start", "keep_end"]
@@ -99,6 +100,31 @@ class PackingOptions:
         return STRATEGIES[self.strategy].keeps_boundaries
 
 
+def named_cut(strategy: str | None, truncation_mode: str | None, overlong: str | None) -> dict[str, Any]:
+    """Those of the options for long documents that the user named, as keywords of `PackingOptions`."""
+    given = {"strategy": strategy, "truncation_mode": truncation_mode, "overlong": overlong}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def check_cut(ledger: Ledger, max_length: int, named: Collection[str], as_flags: bool = False) -> None:
+    """STEP-10: refuse a cut of more than a tenth of the tokens, unless `named_cut` found an option."""
+    cut = ledger.dropped.get("truncated", 0)
+    if named or 10 * cut <= ledger.tokens_in:
+        return
+
+    def option(name: str, value: object) -> str:
+        return f"--{name.replace('_', '-')} {value}" if as_flags else f"{name}={value!r}"
+
+    raise OptionError(
+        f"{option('max_length', max_length)} would cut {cut:,} of {ledger.tokens_in:,} tokens "
+        f"({cut / ledger.tokens_in:.0%}), from {ledger.documents_cut:,} of {ledger.documents_in:,} documents. "
+        f"Raise it, or choose: {option('strategy', 'bfd_split')} divides long documents and keeps every token, "
+        f"{option('overlong', 'drop')} leaves them out, {option('overlong', 'cut')} keeps their start, and "
+        f"{option('truncation_mode', 'keep_end')} keeps their end.",
+        "STEP-10",
+    )
+
+
 @dataclass(kw_only=True)
 class PackedOptions(PackingOptions):
     """The checked options that decide the global steps. The defaults are frozen: see STEP-4."""
@@ -107,10 +133,15 @@ class PackedOptions(PackingOptions):
     evaluation: bool = False
     balanced: bool = False
     seed: int = 0
+    drop_last: bool = field(default=False, compare=False)  # No other step depends on it: see STEP-9.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.rows_per_step = check_integer("rows_per_step", self.rows_per_step, "STEP-5")
         check_flag("evaluation", self.evaluation, "STEP-7")
         check_flag("balanced", self.balanced, "STEP-8")
+        if check_flag("drop_last", self.drop_last, "STEP-9") and self.evaluation:
+            raise OptionError(
+                "evaluation serves every row, so it takes no drop_last. Leave one out.", "STEP-7"
+            )
         self.seed = check_integer("seed", self.seed, "RAND-1", low=0, high=2**64 - 1)
