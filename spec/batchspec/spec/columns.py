@@ -174,7 +174,7 @@ def describe_column(name: str) -> Column:
 
 
 def empty_example(present: Collection[str], used: Collection[str]) -> Example:
-    """COLL-22: an example with no token, in the columns that are both `present` and `used`."""
+    """COLL-22: a filler with no token, in the columns that are both `present` and `used`."""
     return {name: [] if describe_column(name).is_list else 0 for name in used if name in present}
 
 

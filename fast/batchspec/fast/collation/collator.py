@@ -63,8 +63,6 @@ class Collator:
     def gather(self, store: TokenStore, indices: Iterable[int]) -> Batch:
         """Make the batch of the store's examples at `indices`, on the store's device. Of none, it is all padding."""
         checked = read_indices(indices, len(as_store(store)))
-        if not len(checked):
-            return self._judge.accept(store, checked, self._composer.compose_nothing(store))
         draft = self._composer.compose(store, checked, self._composer.options.padding_free)
         return self._judge.accept(store, checked, draft)
 

@@ -6,19 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from batchspec.fast.collation.layout import Layout
 from batchspec.fast.collation.render import renderer_of
 from batchspec.fast.collation.tally import Tally, ledger_of
 from batchspec.fast.core.rows import Rows
 from batchspec.fast.kernels import Ints
-from batchspec.fast.kernels.layout import NEEDED, VERDICT_SIZE, judge
-from batchspec.fast.storage.examples import Examples
+from batchspec.fast.kernels.layout import NEEDED, judge
 from batchspec.fast.storage.source import ColumnSource
 from batchspec.runtime.locks import COUNTING
 from batchspec.spec import BatchSpecWarning, Ledger, faults
-from batchspec.spec.columns import empty_example
 from batchspec.spec.errors import require
 from batchspec.spec.options.checks import MAX_INT64
 from batchspec.spec.options.collation import CollatorOptions
@@ -50,17 +46,11 @@ class Composer(ABC):
 
     @abstractmethod
     def compose(self, source: ColumnSource, indices: Ints, flat: bool) -> Draft:
-        """The batch of some examples. `flat` joins them into one row."""
+        """The batch of some examples. `flat` joins them into one row. Of none, it is padding (COLL-22)."""
 
     @abstractmethod
     def compose_rows(self, source: ColumnSource, rows: Rows) -> Draft:
         """The batch of rows of pieces, with a verdict on each piece."""
-
-    def compose_nothing(self, source: ColumnSource) -> Draft:
-        """COLL-22: the batch of one example that has the source's columns and no token. It gets no verdict."""
-        example = empty_example(source.present_columns(self.columns), self.columns)
-        batch, layout = self.compose(Examples([example]), np.zeros(1, np.int64), self.options.padding_free)
-        return Draft(batch, layout._replace(verdicts=np.empty((VERDICT_SIZE, 0), np.int64)))
 
     def finish(self, batch: Batch) -> Batch:
         """Add what is computed from the delivered arrays or tensors."""

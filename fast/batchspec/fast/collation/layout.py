@@ -71,6 +71,8 @@ def lay_out(runs: Ints, verdicts: Ints, rows: int, flat: bool, options: Collator
             kernels.pad_segments(runs, options.segment_multiple),
             lcm(multiple, options.segment_multiple),
         )
+    if multiple == 1 and not verdicts.shape[1] and options.max_length != 1:  # COLL-22
+        multiple = 2
     runs, width, cu_seq_lens, longest = kernels.place(runs, rows, flat, multiple)
     return Layout(runs, verdicts, (1 if flat else rows, width), cu_seq_lens, longest)
 

@@ -11,11 +11,12 @@ from batchspec.fast.collation.layout import Output, Recipe, boundaries, lay_out,
 from batchspec.fast.collation.render import renderer_of
 from batchspec.fast.core.rows import Rows, check_pieces, piece_at
 from batchspec.fast.kernels import Ints
-from batchspec.fast.kernels.layout import cut_sides
+from batchspec.fast.kernels.layout import VERDICT_SIZE, cut_sides
 from batchspec.fast.storage.documents import NOTHING, example_lengths, images_of, lists_of, numbers_of
+from batchspec.fast.storage.examples import Examples
 from batchspec.fast.storage.source import ColumnSource
 from batchspec.spec import faults
-from batchspec.spec.columns import TOKEN_IDS
+from batchspec.spec.columns import TOKEN_IDS, empty_example
 from batchspec.spec.options.collation import CollatorOptions, ExtraColumns, Policy, read_extra_columns
 from batchspec.spec.options.packing import TruncationMode
 from batchspec.spec.preferences import MISMATCHED, UNPAIRED, PreferenceForm, preference_form, preference_keys
@@ -82,6 +83,10 @@ class PreferenceComposer(Composer):
         form = preference_form(keys)
         self.options.check_form(form)
         source.refuse_unknown_masks(self.columns)
+        if not len(indices):  # COLL-22
+            filler = Examples([empty_example(keys, self.columns)])
+            batch, layout = self.compose(filler, np.zeros(1, np.int64), flat)
+            return Draft(batch, layout._replace(verdicts=np.empty((VERDICT_SIZE, 0), np.int64)))
         if "image_spans" in keys:
             self.options.check_vision()
         draft = self._render(source, keys, indices, form, flat)
@@ -99,8 +104,6 @@ class PreferenceComposer(Composer):
         is_partial = rows.lengths != lengths[rows.documents]
         if is_partial.any():
             raise faults.partial_pair(piece_at(rows, int(is_partial.argmax())))
-        if not len(rows.documents):
-            return self.compose_nothing(source)
         return self.compose(source, rows.documents, self.options.padding_free)
 
     def _render(

@@ -94,7 +94,8 @@ class SFTComposer(Composer):
     def compose(self, source: ColumnSource, indices: Ints, flat: bool) -> Draft:
         documents, labels, masks = self._read(source)
         size = len(indices)
-        rows = sound_rows(np.arange(size + 1), indices, np.zeros(size, np.int64), documents.lengths[indices])
+        offsets = np.arange(size + 1) if size else np.zeros(2, np.int64)
+        rows = sound_rows(offsets, indices, np.zeros(size, np.int64), documents.lengths[indices])
         packed = flat or len(documents.segments.offsets) > 0
         derived = ("position_ids", "seq_idx") if packed else ("attention_mask",)
         recipe = Recipe(self._outputs, derived, labels, masks, mask_first=packed)

@@ -3,14 +3,13 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from batchspec.reference.collation.examples import Numbered, Token, common_keys
+from batchspec.reference.collation.examples import Numbered, Token
 from batchspec.reference.collation.layout import Grid
 from batchspec.reference.collation.store import TokenStore, example_at
 from batchspec.runtime.locks import COUNTING
 from batchspec.spec import BatchSpecWarning, Ledger, faults
-from batchspec.spec.columns import empty_example
 from batchspec.spec.options.checks import check_choice
 from batchspec.spec.options.collation import POLICIES, CollatorOptions, Policy
 from batchspec.spec.shapes import Batch, Example
@@ -87,12 +86,12 @@ class Collator(ABC):
         self.ledger = Ledger()
 
     @abstractmethod
-    def _columns_read(self) -> Sequence[str]:
-        """The keys of an example that bear on the batch."""
-
-    @abstractmethod
     def _draft(self, examples: list[Numbered]) -> Draft:
         """Cut the examples and lay them out."""
+
+    @abstractmethod
+    def _draft_of_nothing(self, store: TokenStore) -> Draft:
+        """COLL-22: padding, with the keys that the store's batches have."""
 
     def __call__(self, examples: Iterable[Example]) -> Batch:
         listed = numbered(examples)
@@ -102,11 +101,7 @@ class Collator(ABC):
 
     def gather(self, store: TokenStore, indices: Iterable[int]) -> Batch:
         listed = [Numbered(index, example_at(store, index)) for index in indices]
-        if not listed:  # COLL-22
-            used = self._columns_read()
-            filler = empty_example(common_keys(numbered(store), used), used)
-            return self._accept(replace(self._draft(numbered([filler])), verdicts=[]))
-        return self._accept(self._draft(listed))
+        return self._accept(self._draft(listed) if listed else self._draft_of_nothing(store))
 
     def _accept(self, draft: Draft) -> Batch:
         """COLL-16, VIS-3, TRUNC-8: refuse the batch, or count it."""

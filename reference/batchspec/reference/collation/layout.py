@@ -42,14 +42,16 @@ def rounded_up(length: int, multiple: int) -> int:
     return length + -length % multiple
 
 
-def lay_out(rows: list[list[Segment]], options: CollatorOptions) -> Grid:
+def lay_out(rows: list[list[Segment]], options: CollatorOptions, least_width: int = 1) -> Grid:
     """Give each token its cell, and pad the rest. The options are checked so that TRUNC-2 follows."""
     if options.padding_free:  # COLL-8
         rows = [[segment for row in rows for segment in row]]
 
     segment_multiple = options.segment_multiple or 1  # COLL-16
     used = [sum(rounded_up(len(segment), segment_multiple) for segment in row) for row in rows]
-    width = rounded_up(max(1, *used), math.lcm(segment_multiple, options.pad_to_multiple_of or 1))  # COLL-3
+    width = rounded_up(
+        max(least_width, *used), math.lcm(segment_multiple, options.pad_to_multiple_of or 1)
+    )  # COLL-3
 
     grid = []
     numbers = itertools.count()

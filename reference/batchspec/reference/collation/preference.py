@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from batchspec.reference.collation import layout
-from batchspec.reference.collation.collator import Collator, Draft, Verdict, needed_for_images
+from batchspec.reference.collation.collator import Collator, Draft, Verdict, needed_for_images, numbered
 from batchspec.reference.collation.examples import Numbered, Token, common_keys, has, read_tokens, with_images
 from batchspec.reference.collation.layout import Segment
 from batchspec.reference.collation.store import TokenStore
 from batchspec.reference.numbers import read_number
 from batchspec.reference.packing.rows import check_piece, read_rows
 from batchspec.spec import faults
-from batchspec.spec.columns import refuse_masks_in_examples
+from batchspec.spec.columns import empty_example, refuse_masks_in_examples
 from batchspec.spec.options.collation import CollatorOptions, ExtraColumns, Policy, read_extra_columns
 from batchspec.spec.options.packing import TruncationMode
 from batchspec.spec.preferences import MISMATCHED, UNPAIRED, PreferenceForm, preference_form, preference_keys
@@ -71,6 +71,10 @@ class PreferenceCollator(Collator):
 
     def _columns_read(self) -> Sequence[str]:
         return preference_keys(self._options.extra_columns)
+
+    def _draft_of_nothing(self, store: TokenStore) -> Draft:
+        filler = empty_example(common_keys(numbered(store), self._columns_read()), self._columns_read())
+        return replace(self._draft(numbered([filler])), verdicts=[])
 
     def _draft(self, examples: list[Numbered]) -> Draft:
         keys = common_keys(examples, self._columns_read())

@@ -97,7 +97,12 @@ class SFTCollator(Collator):
         for number, example in examples:
             tokens = self._read(number, example, keys)
             rows.append([Part(number, tokens, tokens)])
+        return self._draft_of_examples(rows, keys)
 
+    def _draft_of_nothing(self, store: TokenStore) -> Draft:
+        return self._draft_of_examples([[]], self._check_keys(numbered(store)))
+
+    def _draft_of_examples(self, rows: list[list[Part]], keys: list[str]) -> Draft:
         grid, verdicts = cut_and_lay_out(rows, self._options)
         if self._options.padding_free or "seq_lengths" in keys:
             batch = packed_batch(grid, self._options)
@@ -195,7 +200,8 @@ def cut_and_lay_out(rows: list[list[Part]], options: CollatorOptions) -> tuple[G
                 )
             )
         segment_rows.append(segment_row)
-    return layout.lay_out(segment_rows, options), verdicts
+    least_width = 2 if not verdicts and options.max_length != 1 else 1  # COLL-22
+    return layout.lay_out(segment_rows, options, least_width), verdicts
 
 
 def cut_row(row: list[Part], options: CollatorOptions) -> list[list[Token]]:
