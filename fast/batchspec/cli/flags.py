@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 from typer import Argument, Option
 
-from batchspec.cli.terminal import complain, progress_bars
+from batchspec.cli.terminal import progress_bars
 from batchspec.spec import OptionError
 from batchspec.spec.strategies import STRATEGIES
 
@@ -147,7 +147,6 @@ class Reading:
                 ray_address=self.ray_address,
                 workers=self.workers,
                 progress=progress,
-                complain=complain,
             )
             with open_jobs(groups, options, running, target) as jobs:
                 yield jobs

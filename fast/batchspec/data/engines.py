@@ -4,14 +4,14 @@ import logging
 import os
 import pickle
 import platform
-import stat
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from batchspec.fast.storage.stamps import Stamp
 from batchspec.spec import BatchSpecError, OptionError
 from batchspec.spec.errors import require
 from batchspec.spec.options.checks import check_choice, check_integer
@@ -37,53 +37,19 @@ class Engine:
         """Each task's result, in order."""
         return [task(advance) for task in tasks]
 
-    def require_visible(self, paths: Sequence[Path]) -> None:
-        """Refuse to go on unless every machine that may run a task finds at these paths what this process does."""
+    def require_visible(self, stamps: Sequence[Stamp]) -> None:
+        """Refuse to go on unless every machine that may run a task finds these files as this process does."""
 
 
-class _Sight(NamedTuple):
-    """What a machine finds at a path. Device and inode numbers are left out, since mounts differ in them."""
-
-    fault: str | None = None
-    size: int | None = None
-    modified: int | None = None
-
-
-def _look(path: str) -> _Sight:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        return _Sight(fault=error.strerror)
-    return _Sight() if stat.S_ISDIR(status.st_mode) else _Sight(None, status.st_size, status.st_mtime_ns)
-
-
-def _differences(expected: dict[str, _Sight]) -> dict[str, _Sight]:
-    """What this machine finds, at the paths where that is not what is expected."""
-    return {path: found for path, sight in expected.items() if (found := _look(path)) != sight}
-
-
-def _probe(
-    nodes: list[dict[str, Any]], expected: dict[str, _Sight]
-) -> Iterator[tuple[str, dict[str, _Sight]]]:
-    """Each node's name, and its differences. All look at once, and need no free processor to do so."""
-    ray, strategies = require("ray", "ray"), require("ray.util.scheduling_strategies", "ray")
-    probe, shared = ray.remote(num_cpus=0)(_differences), ray.put(expected)
-    answers = []
-    for node in nodes:
-        there = strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        answers.append(probe.options(scheduling_strategy=there).remote(shared))
-    for node, answer in zip(nodes, answers):
-        name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, id {node['NodeID'][:8]})"
+def _first_difference(stamps: Sequence[Stamp]) -> str | None:
+    """In words, the first file that this machine does not find as it was stamped."""
+    for stamp in stamps:
         try:
-            yield name, ray.get(answer)
-        except ray.exceptions.RayError as error:
-            raise OptionError(
-                f"the Ray node {name} cannot run batchspec: {_last_line(error)} Install the same version there."
-            ) from None
-
-
-def _last_line(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2].rstrip(".") + "."
+            if not stamp.has_content_of(Stamp.of(stamp.path)):
+                return f"finds another file at {stamp.path}"
+        except OSError as error:
+            return f"cannot see {stamp.path}: {error.strerror}"
+    return None
 
 
 def _count_attempt(task: Path) -> None:
@@ -152,23 +118,28 @@ class RayEngine(Engine):
         )
         yield from finished.iter_rows()
 
-    def require_visible(self, paths: Sequence[Path]) -> None:
-        nodes = [
-            node for node in require("ray", "ray").nodes() if node["Alive"] and node["Resources"].get("CPU")
-        ]
-        current_folder = os.getcwd()
-        expected = {name: _look(name) for name in (os.path.join(current_folder, path) for path in paths)}
-        for node, differences in _probe(nodes, expected):
-            if not differences:
-                continue
-            path, found = next(iter(differences.items()))
-            others = f" The same holds for {len(differences) - 1:,} more." if len(differences) > 1 else ""
-            if found.fault is not None:
-                raise OptionError(f"the Ray node {node} cannot see {path}: {found.fault}.{others} {_SHARE}")
-            raise OptionError(
-                f"the Ray node {node} finds another file at {path}: its size or its time of modification "
-                f"differs.{others} If nothing is writing to it, it is a copy. {_SHARE}"
-            )
+    def require_visible(self, stamps: Sequence[Stamp]) -> None:
+        """All nodes look at once, and need no free processor to do so."""
+        ray, strategies = require("ray", "ray"), require("ray.util.scheduling_strategies", "ray")
+        look, shared = ray.remote(num_cpus=0)(_first_difference), ray.put(stamps)
+        answers = {}
+        for node in ray.nodes():
+            if node["Alive"] and node["Resources"].get("CPU"):
+                name = (
+                    f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, id {node['NodeID'][:8]})"
+                )
+                there = strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                answers[name] = look.options(scheduling_strategy=there).remote(shared)
+        for name, answer in answers.items():
+            try:
+                difference = ray.get(answer)
+            except ray.exceptions.RayError as error:
+                cause = str(error).strip().splitlines()[-1]
+                raise OptionError(
+                    f"the Ray node {name} cannot run batchspec ({cause}). Install the same version there."
+                ) from None
+            if difference is not None:
+                raise OptionError(f"the Ray node {name} {difference}. {_SHARE}")
 
 
 @contextmanager
@@ -198,7 +169,7 @@ def start_engine(name: str, folder: Path, ray_address: str | None, workers: int 
         engine = RayEngine(folder, min(workers or processors, processors))
         # A node may have a folder of its own under the same name. It cannot have this file.
         (witness := folder / f"witness-{uuid.uuid4().hex}").touch()
-        engine.require_visible([folder, witness])
+        engine.require_visible([Stamp.of(witness)])
         yield engine
     finally:
         if ours:

@@ -27,7 +27,7 @@ from batchspec.fast.collation.tally import remove_folder
 from batchspec.fast.core.arrow import is_in_arrow, visible_columns
 from batchspec.fast.core.notes import Notes, passed_over_sentences
 from batchspec.fast.core.records import BadRow, Record
-from batchspec.fast.storage.stamps import Watch, require_unchanged
+from batchspec.fast.storage.stamps import Watch, unchanged
 from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.shapes import Example
@@ -88,11 +88,9 @@ def read(
     try:
         with writing_to(folder.parent, TMPDIR_ADVICE):
             sources = found.sources(folder)
-            try:
+            with unchanged([stamp for source in sources for stamp in source.stamps]):
                 [corpus] = read_corpora([sources], options, folder, Engine(), no_progress)
                 store = TokenStore(corpus.table, watch=Watch(corpus.stamps()))
-            finally:
-                require_unchanged((stamp for source in sources for stamp in source.stamps), strictly=True)
     except BaseException:
         remove_folder(folder, os.getpid())
         raise

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from batchspec import data, fast
-from batchspec.cli import flags
+from batchspec.cli import terminal
 from batchspec.spec import InputError
 from tests.data import files
 from tests.helpers import ROOT, run_python, write_jsonl
@@ -53,7 +53,7 @@ def append(path):
 def test_an_input_that_changes_gives_an_error_and_no_output(cli, tmp_path, monkeypatch, name, change, stage):
     (tmp_path / "in").mkdir()
     WRITERS[name](path := tmp_path / "in" / name, 1)
-    complain = flags.complain
+    complain = terminal.complain
 
     def announce(text):  # The command announces each stage as it begins.
         complain(text)
@@ -77,12 +77,14 @@ main()
 """
 
 
-def test_a_mapped_input_that_is_cut(tmp_path):
+def test_a_mapped_input_that_is_cut_leaves_no_output(cli, tmp_path):
+    """The system ends the process, and the next run clears away what it left."""
     WRITERS["a.arrow"](path := tmp_path / "a.arrow", 1)
     arguments = "pack", path, "--max-length", 64, "--output", tmp_path / "out"
-    result = run_python("-c", CUT_WHILE_WRITING, *arguments, check=False)
-    assert (result.returncode, os.listdir(tmp_path)) == (2, ["a.arrow"])
-    assert f"Error: {path} has changed" in result.stderr
+    assert run_python("-c", CUT_WHILE_WRITING, *arguments, check=False).returncode != 0
+    assert not (tmp_path / "out").exists()
+    WRITERS["a.arrow"](path, 1)
+    assert (cli(*arguments).code, sorted(os.listdir(tmp_path))) == (0, ["a.arrow", "out"])
 
 
 def save(folder, token):

@@ -153,7 +153,7 @@ def test_a_cut_or_changed_compressed_file(tmp_path):
         ("a.csv", b'id,text\n1,a\n2,"open\n3,b\n', "line 3: its quotes do not pair up"),
         ("a.csv", b"id,text\n1,caf\xe9\n", "line 2: it is not UTF-8"),
         ("a.csv", b"text,text\na,b\n", "names a column twice"),
-        ("a.csv", b"id;text|x\n", "the separator could be ';' or '|'"),
+        ("a.csv", b"id;text|x\n1;a|b\n", r"The columns present are: 'id', 'text\|x'"),
         ("a.csv", b"text\na\ntext\nb\n", "line 3: it repeats the header"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 3: a comma or a ] is missing"),
         ("a.json", b'[{"text": "a"},\n7]', "line 2: it is not a JSON object"),

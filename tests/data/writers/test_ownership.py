@@ -204,8 +204,11 @@ def failing_at(monkeypatch, number):
         return step
 
     with monkeypatch.context() as patch:
-        for name in ("check_target", "_flush", "_exchange"):
+        for name in ("check_target", "_flush"):
             patch.setattr(output, name, interrupting(getattr(output, name)))
+        patch.setattr(
+            output.os, "replace", interrupting(output.os.replace)
+        )  # The earlier output is aside then.
         yield
 
 

@@ -113,10 +113,7 @@ def test_two_runs_do_not_share_an_output(tmp_path):
     assert snapshot(tmp_path) == {"out": b"first"}
 
 
-@pytest.mark.parametrize("exchange", [True, False])
-def test_a_folder_is_replaced_whole(cli, tmp_path, inputs, monkeypatch, exchange):
-    if not exchange:  # As on a file system that cannot.
-        monkeypatch.setattr(output, "_exchange", lambda *paths: False)
+def test_a_folder_is_replaced_whole(cli, tmp_path, inputs):
     arguments = "pack", inputs, "--max-length", 32, "--output", tmp_path / "out"
     cli(*arguments, "--shard-tokens", 100)
     assert cli(*arguments, "--overwrite").code == 0

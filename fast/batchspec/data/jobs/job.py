@@ -13,7 +13,6 @@ from threading import Thread
 import numpy as np
 
 from batchspec.data.engines import Advance, Engine, start_engine
-from batchspec.data.jobs.guarding import unchanged
 from batchspec.data.jobs.shards import Shard, Target
 from batchspec.data.manifest import MANIFEST, MANIFEST_FORMAT, hash_file, input_hash
 from batchspec.data.readers.corpus import (
@@ -34,6 +33,7 @@ from batchspec.fast.core.gathering import lengths_of, read_columns
 from batchspec.fast.core.rows import Rows, divide
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.planning.packer import find_untrainable
+from batchspec.fast.storage.stamps import unchanged
 from batchspec.spec import CONTRACT_VERSION, InputError, Ledger, faults
 from batchspec.spec.options.packing import PackingOptions
 from batchspec.spec.shapes import JsonObject
@@ -41,13 +41,12 @@ from batchspec.spec.shapes import JsonObject
 
 @dataclass(frozen=True, kw_only=True)
 class Running:
-    """Where the work runs, and who hears of its progress, and of an error that ends the process."""
+    """Where the work runs, and who hears of its progress."""
 
     engine: str = "local"
     ray_address: str | None = None
     workers: int | None = None
     progress: Progress = no_progress
-    complain: Callable[[str], None] = print
 
 
 def _measure(part: CorpusPart, packings: Sequence[PackingOptions], stem: Path, advance: Advance) -> None:
@@ -244,13 +243,8 @@ def open_jobs(
         )
         sources = [group.sources(folder) for group in found]
         stamps = [stamp for group in sources for source in group for stamp in source.stamps]
-        engine.require_visible([Path(stamp.path) for stamp in stamps])
-
-        def give_up(error: InputError) -> None:
-            running.complain(f"Error: {error}")
-            stack.__exit__(InputError, error, None)
-
-        with unchanged(stamps, give_up):
+        engine.require_visible(stamps)
+        with unchanged(stamps):
             is_eager = engine.local and target is not None
             digests = [_hashing(group, engine, is_eager) for group in sources]
             corpora = read_corpora(sources, reading, folder, engine, running.progress)

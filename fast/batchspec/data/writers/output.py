@@ -155,20 +155,7 @@ def _publish(work: Path, target: Path) -> None:
     for path in [draft, *draft.rglob("*")]:
         if path.is_file():
             _flush(path)
-    if not target.exists() or (draft.is_file() and target.is_file()):
-        os.replace(draft, target)
-    elif not _exchange(draft, target):
-        # Between these two, the earlier output waits whole, and the next run puts it back.
+    if target.exists() and not (draft.is_file() and target.is_file()):
+        # No rename replaces a folder. If the run ends here, the next one puts the earlier output back.
         os.rename(target, work / "previous")
-        os.rename(draft, target)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two paths in one step. False where the system or the file system cannot, as on NFS."""
-    try:
-        from atomicswap import swap
-
-        swap(first, second)
-    except (OSError, NotImplementedError):
-        return False
-    return True
+    os.replace(draft, target)

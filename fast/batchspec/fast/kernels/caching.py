@@ -1,7 +1,6 @@
 """Compiled kernels on disk. The cache only saves time, so whatever goes wrong with it, a kernel is compiled anew.
 
-Numba's own files will not do. It runs a damaged one as machine code. It also writes an index before the code, so a
-full disk can leave the index pointing at an older version of a kernel.
+With Numba's own files, two ranks that compile at once can leave one's code filed under the other's argument types.
 """
 
 import hashlib

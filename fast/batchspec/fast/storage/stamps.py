@@ -3,7 +3,8 @@
 import os
 import platform
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from batchspec.spec import InputError
@@ -60,6 +61,15 @@ def require_unchanged(stamps: Iterable[Stamp], *, strictly: bool = False) -> Non
             )
         if not stamp.has_content_of(now) or (strictly and now != stamp):
             raise stamp.changed()
+
+
+@contextmanager
+def unchanged(stamps: Sequence[Stamp]) -> Iterator[None]:
+    """Fail if a file changes during the block. That is then named as the cause of any other error too."""
+    try:
+        yield
+    finally:
+        require_unchanged(stamps, strictly=True)
 
 
 class CheckOnLoad:

@@ -1,4 +1,7 @@
-"""CSV and TSV with a header. The header tells the separator."""
+"""CSV and TSV with a header.
+
+The header tells the separator. ``csv.Sniffer`` does not serve: it fails on a table with a single column of text.
+"""
 
 import csv
 import io
@@ -14,6 +17,7 @@ from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError
 
 _SEPARATORS = ",\t;|"
+_QUOTED = re.compile(r'"[^"]*"')
 _NOT_UTF8 = re.compile("[\udc80-\udcff\0]")
 
 
@@ -38,15 +42,10 @@ class _Lines:
                 yield line
 
 
-def _separator(header: str, lines: _Lines) -> str:
-    outside_quotes = re.sub(r'"[^"]*"', "", header)
-    counts = {separator: outside_quotes.count(separator) for separator in _SEPARATORS}
-    likely = [separator for separator in counts if counts[separator] == max(counts.values())]
-    usual = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", lines.source.name, re.IGNORECASE) else ","
-    if usual not in likely and len(likely) > 1:
-        names = " or ".join(map(repr, likely))
-        raise lines.fault(lines.number, f"the separator could be {names}. Put the header's names in quotes")
-    return usual if usual in likely else likely[0]
+def _separator(header: str, name: str) -> str:
+    """The separator that gives the header the most columns. For a single column, the file's ending decides."""
+    usual = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", name, re.IGNORECASE) else ","
+    return max(usual + _SEPARATORS, key=_QUOTED.sub("", header).count)
 
 
 def _records(lines: _Lines) -> Iterator[tuple[int, Record | BadRow]]:
@@ -57,11 +56,11 @@ def _records(lines: _Lines) -> Iterator[tuple[int, Record | BadRow]]:
     if stated := re.fullmatch(r'"?sep=([^"\r\n])"?[\r\n]*', header):  # As Excel writes it.
         separator, header = stated[1], next(rest, "")
     else:
-        separator = _separator(header, lines)
+        separator = _separator(header, lines.source.name)
     texts = chain([header], rest)
     if header.endswith("\r\n"):  # Then the line ends inside its texts were converted too.
         texts = chain(line.replace("\r\n", "\n") for line in texts)
-    spaced = re.search(f"{re.escape(separator)} ", re.sub(r'"[^"]*"', "", header)) is not None
+    spaced = f"{separator} " in _QUOTED.sub("", header)
     reader = csv.reader(texts, delimiter=separator, strict=True, skipinitialspace=spaced)
     names: list[str] | None = None
     line = lines.number

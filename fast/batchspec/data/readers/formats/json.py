@@ -1,4 +1,7 @@
-"""A JSON array of objects, or objects that span several lines. The file is never held whole."""
+"""A JSON array of objects, or objects that span several lines. The file is never held whole.
+
+Python's parser reads each element, since ``json.load`` needs the file in memory and streaming parsers refuse ``NaN``.
+"""
 
 import codecs
 import json
