@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from batchspec.spec import InputError
+from batchspec.spec.options.paths import refuse_url
 from batchspec.spec.shapes import JsonObject
 
 MANIFEST = "_manifest.json"
@@ -35,6 +36,7 @@ def read_manifest(output: str | Path) -> JsonObject:
     """The manifest of a folder or a Parquet file that a command wrote."""
     import pyarrow.parquet as pq
 
+    refuse_url(output)
     path = Path(output)
     try:
         text = (

@@ -91,12 +91,38 @@ def test_a_saved_dict_of_splits(tmp_path):
     assert tokens(tmp_path / "set", split="down") == tokens(tmp_path / "set/down") == [1]
 
 
-def test_splits_that_a_shell_named(tmp_path):
-    make(tmp_path, "train.jsonl", "test.jsonl")
-    named = [tmp_path / "test.jsonl", tmp_path / "train.jsonl"]
-    [warning] = warnings_of(lambda: data.read(named))
-    assert "several splits" in warning
-    assert (tokens(named), tokens(named, split="train")) == ([1, 0], [0])
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        (("train.jsonl", "test.jsonl"), "*"),
+        (("corpus.jsonl", "test.jsonl"), "*"),
+        (("train/a.jsonl", "test/a.jsonl"), "*"),
+        (("train/a.jsonl", "test/a.jsonl"), "*/*"),
+    ],
+)
+def test_splits_that_a_shell_named_are_refused_until_one_is_picked(tmp_path, names, pattern):
+    make(tmp_path / "in", *names)
+    named = list(tmp_path.glob(f"in/{pattern}"))
+    with pytest.raises(InputError, match="the inputs hold several splits.*--split"):
+        data.read(named)
+    assert (tokens(named, split="train"), tokens(named, split="test")) == ([0], [1])
+    assert sorted(tokens(named, split="all")) == [0, 1]
+
+
+def test_training_data_from_several_places_needs_no_choice(tmp_path):
+    names = "a.jsonl", "train.jsonl", "dev/web/b.jsonl", "chat/data/train_sft-00000-of-00001.parquet"
+    make(tmp_path / "test", *names)
+    assert tokens([tmp_path / "test" / name for name in names]) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("ending", [".incomplete", ".part", "._COPYING_", ".xz", ".zip"])
+def test_the_only_copy_of_a_shard_is_not_passed_over(tmp_path, ending):
+    make(tmp_path, "a.jsonl", f"b.jsonl{ending}", f"notes{ending}")
+    with pytest.raises(InputError, match=f"b.jsonl{ending} is .*name the other files with a glob"):
+        data.read(tmp_path)
+    assert tokens(tmp_path / "*.jsonl") == [0]
+    make(tmp_path, "b.jsonl")
+    assert tokens(tmp_path) == [0, 0]
 
 
 @pytest.mark.parametrize("given", ["", "**", "**/*.*"])

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,12 +33,32 @@ def check_device(name: "str | torch.device") -> "torch.device":
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
+def working_on(device: "torch.device") -> AbstractContextManager[object]:
+    """Make a GPU the current one. Pinning and launching use that, and in a new thread it is GPU 0."""
+    import torch
+
+    is_other = device.type == "cuda" and device.index != torch.cuda.current_device()
+    context: AbstractContextManager[object] = torch.cuda.device(device) if is_other else nullcontext()
+    return context
+
+
+def host_buffer(size: int, dtype: "torch.dtype", device: "torch.device") -> "torch.Tensor":
+    """Memory that can be copied to the device without waiting. torch reuses it only after that copy."""
+    import torch
+
+    with working_on(device):
+        return torch.empty(size, dtype=dtype, pin_memory=device.type == "cuda")
+
+
 def send(array: Array, device: "torch.device") -> "torch.Tensor":
     """Copy a small array to the device without waiting."""
     import torch
 
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type != "cuda":
+        return tensor.to(device)
+    with working_on(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def move_batch(batch: GivenBatch, device: "torch.device") -> Batch:

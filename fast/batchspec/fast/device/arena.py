@@ -30,8 +30,3 @@ Expand = Callable[[Arena, Ints, tuple[int, int], Recipe], Batch]
 
 def aligned(size: int) -> int:
     return -(-size // 8) * 8
-
-
-def host_buffer(size: int, device: torch.device) -> torch.Tensor:
-    """Bytes that can be copied to the device without waiting. torch reuses them only after that copy."""
-    return torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")

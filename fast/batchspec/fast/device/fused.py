@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from batchspec.fast.collation.layout import Recipe
+from batchspec.fast.core.tensors import host_buffer, working_on
 from batchspec.fast.device.arena import Arena
 from batchspec.fast.device.triton_kernel import expand_runs
 from batchspec.fast.kernels import Ints
@@ -83,14 +84,10 @@ def _program(recipe: Recipe, columns: tuple[tuple[str, tuple[int, int]], ...], *
 
 def expand(arena: Arena, runs: Ints, shape: tuple[int, int], recipe: Recipe) -> Batch:
     device = arena.data.device
-    cuda = device.type == "cuda"
-    if cuda and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return expand(arena, runs, shape, recipe)
     program = _program(
         recipe, tuple(arena.columns.items()), *[str(output.padding) for output in recipe.outputs]
     )
-    staging = torch.empty(runs.size + len(program.channels), dtype=torch.int64, pin_memory=cuda)
+    staging = host_buffer(runs.size + len(program.channels), torch.int64, device)
     np.concatenate((runs.ravel(), program.channels), out=staging.numpy())
     table = staging.to(device, non_blocking=True)
 
@@ -98,7 +95,8 @@ def expand(arena: Arena, runs: Ints, shape: tuple[int, int], recipe: Recipe) -> 
     if program.narrow:
         narrow = torch.empty((len(program.narrow), *shape), dtype=torch.int32, device=device)
     tensors = arena.data, arena.offsets, table, wide, narrow
-    program.launch(tensors, arena.offsets.shape[1], len(runs), shape[0] * shape[1])
+    with working_on(device):
+        program.launch(tensors, arena.offsets.shape[1], len(runs), shape[0] * shape[1])
     batch = dict(zip(program.wide, wide.unbind()))
     for name, out in zip(program.narrow, narrow.unbind() if program.narrow else ()):
         batch[name] = out if name == "seq_idx" else out.view(torch.float32)

@@ -12,8 +12,8 @@ from batchspec.fast.collation.layout import Layout, Recipe
 from batchspec.fast.collation.render import HostRenderer
 from batchspec.fast.core.arrow import ArrowColumn, is_list, is_number
 from batchspec.fast.core.lengths import offsets_of
-from batchspec.fast.core.tensors import check_device, send
-from batchspec.fast.device.arena import Arena, aligned, host_buffer
+from batchspec.fast.core.tensors import check_device, host_buffer, send
+from batchspec.fast.device.arena import Arena, aligned
 from batchspec.fast.device.layers import choose_layer
 from batchspec.fast.device.summary import (
     FLOAT,
@@ -225,7 +225,7 @@ class Staged(DeviceRenderer):
         begins = head + offsets_of(
             np.array([aligned(len(values) * NARROW[kind].itemsize) for values, _, kind in staged.values()])
         )
-        buffer = host_buffer(int(begins[-1]), self.device)
+        buffer = host_buffer(int(begins[-1]), torch.uint8, self.device)
         memory = buffer.numpy()
         for row, (values, offsets, kind) in enumerate(staged.values()):
             memory[:head].view(np.int64).reshape(-1, runs)[row] = (

@@ -11,8 +11,6 @@ from batchspec.fast.device.summary import FLOAT
 from batchspec.fast.kernels import layout
 from batchspec.spec.columns import IGNORE
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
-
 _RUN, _TARGET, _LENGTH, _PART = map(
     tl.constexpr, (layout.RUN_SIZE, layout.TARGET, layout.LENGTH, layout.PART)
 )

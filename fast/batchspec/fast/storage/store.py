@@ -137,7 +137,7 @@ class TokenStore(ArrowSource):
         Args:
             device: Any torch device, ``"cpu"`` included.
             fused: Whether one Triton kernel writes a batch, or plain torch operations. By default Triton on
-                CUDA, if it is installed.
+                CUDA, if it runs there.
         """
         require("torch", "torch")
         from batchspec.fast.device.renderers import Resident

@@ -4,20 +4,26 @@ import os
 import shutil
 import stat
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from batchspec.data.readers.finding.listings import read_listing
-from batchspec.data.readers.finding.splits import OPTION, describe_splits, in_split, splits_of
+from batchspec.data.readers.finding.splits import (
+    OPTION,
+    InputFiles,
+    choose_split,
+    describe_splits,
+    splits_of_inputs,
+)
 from batchspec.data.readers.finding.walking import Candidate, Reason, Walk, fixed_part
 from batchspec.data.readers.formats.identify import DATATROVE_SIDES, ENDINGS, identify
 from batchspec.data.readers.source import FileSource, sibling
 from batchspec.data.readers.tokens.layouts import side_files
 from batchspec.fast.storage.stamps import Stamp
-from batchspec.spec import BatchSpecWarning, InputError, OptionError
+from batchspec.spec import InputError, OptionError
+from batchspec.spec.options.paths import refuse_url
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _STANDARD_INPUT = "standard input"
@@ -88,39 +94,32 @@ def find_files(inputs: Inputs, split: str | None = None) -> Found:
     entries = [os.fspath(inputs)] if isinstance(inputs, str | os.PathLike) else list(map(str, inputs))
     if not entries or entries.count("-") > 1:
         raise InputError("give at least one input, and standard input at most once.")
-    chosen: list[str | None] = []
     passed_over: dict[str, Reason] = {}
-    present: list[str] = []
+    met = {entry: _files_of(entry, passed_over) for entry in entries if entry != "-"}
+    wanted = choose_split(met, split)
+    chosen: list[str | None] = []
     for entry in entries:
-        if entry == "-":
-            chosen.append(None)
-            continue
-        root, paths = _files_of(entry, passed_over)
-        wanted = in_split(entry, root, paths, split)
-        chosen += [path for path, is_wanted in zip(paths, wanted) if is_wanted]
-        passed_over |= {path: Reason.SPLIT for path, is_wanted in zip(paths, wanted) if not is_wanted}
-        if not any(wanted):
-            present += describe_splits(paths, splits_of(root, paths))
+        chosen += [None] if entry == "-" else wanted[entry]
     if not chosen:
+        present = describe_splits(file for files in splits_of_inputs(met).values() for file in files.items())
         raise InputError(f"no input is in the split {split!r}. There are: {', '.join(present)}. Pick one.")
-    if split is None:
-        _warn_of_splits([entry for entry in entries if os.path.isfile(entry)])
+    passed_over |= {path: Reason.SPLIT for _, paths in met.values() for path in paths}
     for path in chosen:
         passed_over.pop(path or "", None)
     return Found(_without_side_files(_one_for_each_pair(chosen)), dict(sorted(passed_over.items())))
 
 
-def _files_of(entry: str, passed_over: dict[str, Reason]) -> tuple[str, list[str]]:
-    """The folder from which an input's names count, and its data files."""
+def _files_of(entry: str, passed_over: dict[str, Reason]) -> InputFiles:
+    refuse_url(entry)
     # A name that exists is never taken as a pattern, whatever characters it has.
     if os.path.isdir(entry):
         walk = Walk(os.path.join(str(Path(entry)), "").removeprefix(os.curdir + os.sep))
         candidates = walk.folder(walk.root.rstrip(os.sep) or walk.root)
     elif os.path.exists(entry):
-        return os.path.dirname(entry), [entry]
+        return InputFiles(os.path.dirname(entry), [entry])
     elif os.path.exists(f"{entry}.idx"):
         pair = [f"{entry}.idx", f"{entry}.bin"]
-        return os.path.dirname(entry), list(filter(os.path.exists, pair))
+        return InputFiles(os.path.dirname(entry), list(filter(os.path.exists, pair)))
     else:
         root, parts = fixed_part(entry)
         walk = Walk(root)
@@ -131,7 +130,7 @@ def _files_of(entry: str, passed_over: dict[str, Reason]) -> tuple[str, list[str
         first = next((f" {path} is passed over: {why.value}." for path, why in walk.passed_over.items()), "")
         raise InputError(f"{entry} holds no data file.{first} Known endings: {', '.join(ENDINGS)}.")
     passed_over |= walk.passed_over
-    return walk.root, _least_doubted(candidates, passed_over)
+    return InputFiles(walk.root, _least_doubted(candidates, passed_over))
 
 
 def _least_doubted(candidates: list[Candidate], passed_over: dict[str, Reason]) -> list[str]:
@@ -144,18 +143,6 @@ def _least_doubted(candidates: list[Candidate], passed_over: dict[str, Reason]) 
         for listing in filter(None, map(read_listing, dict.fromkeys(map(os.path.dirname, paths)))):
             listing.require_whole()
     return paths
-
-
-def _warn_of_splits(files: list[str]) -> None:
-    """Files that are named one by one are read, but a shell may have named them."""
-    splits = [splits_of(os.path.dirname(file), [file])[0] for file in files]
-    if len(set(filter(None, splits))) > 1:
-        warnings.warn(
-            f"Files of several splits are read together: {', '.join(describe_splits(files, splits))}. "
-            f"Pick one with {OPTION}, or pass all if that is meant.",
-            BatchSpecWarning,
-            stacklevel=4,
-        )
 
 
 def _one_for_each_pair(names: list[str | None]) -> list[Path | None]:

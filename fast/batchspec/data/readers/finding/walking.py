@@ -20,7 +20,9 @@ from batchspec.data.readers.formats.identify import format_by_name
 from batchspec.spec import InputError
 
 _HIDDEN = (".", "_", "~$")
-_TEMPORARY = ("~", ".tmp", ".temp", ".bak", ".part", ".partial", ".incomplete", ".crdownload", "._copying_")
+_UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", "._copying_")
+_TEMPORARY = ("~", ".tmp", ".temp", ".bak", *_UNFINISHED)
+_ARCHIVES = (".bz2", ".xz", ".lz4", ".zip", ".7z")
 _METADATA = ("README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
@@ -53,6 +55,18 @@ def fixed_part(pattern: str) -> tuple[str, list[str]]:
     parts = Path(pattern).parts
     count = next((at for at, part in enumerate(parts) if glob.escape(part) != part), len(parts))
     return os.path.join("", *parts[:count]), list(parts[count:])
+
+
+def _refuse_missing_data(path: str) -> None:
+    """Refuse to pass over the only copy of a data file: one that is packed, or that is still being fetched."""
+    whole, ending = os.path.splitext(path)
+    if not format_by_name(whole) or os.path.exists(whole):
+        return
+    way_on = "To go on without it, remove it, or name the other files with a glob."
+    if ending.lower() in _UNFINISHED:
+        raise InputError(f"{path} is a download or a copy that has not finished. Let it finish. {way_on}")
+    if ending.lower() in _ARCHIVES:
+        raise InputError(f"{path} is packed in a way that batchspec does not read. Unpack it first. {way_on}")
 
 
 @dataclass
@@ -177,8 +191,10 @@ class Walk:
         elif name.startswith(_HIDDEN) and not is_named:
             reason = Reason.HIDDEN if kind else Reason.METADATA
         elif name.lower().endswith(_TEMPORARY):
+            _refuse_missing_data(path)
             reason = Reason.HIDDEN
         elif kind is None and not is_matched:
+            _refuse_missing_data(path)
             reason = Reason.UNKNOWN
         elif not os.path.isfile(path):
             if not os.path.exists(path):
