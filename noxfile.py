@@ -109,3 +109,10 @@ def generate(session: nox.Session) -> None:
     """Write the files that are generated from the contract and the code."""
     install(session, "test")
     session.run("python", "-m", "tests.generate")
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Keep the code of today's guides, which the tests then run against all later code."""
+    install(session, "test")
+    session.run("python", "-m", "tests.compatibility.released_guides")

@@ -1,17 +1,19 @@
-"""Runs the Python and the commands of every guide and of the README, as they are written."""
+"""Runs the Python and the commands of every guide and of the README, as they are written today and as they were released."""
 
-import re
 import shlex
 
 import datasets
 import numpy as np
 import pytest
 
+from tests.compatibility.released_guides import RELEASED, TODAY, blocks_by_page, up_to_the_last_change
 from tests.helpers import ROOT, run_ranks, write_jsonl
 from tests.models import byte_tokenizer, llama, picture, vision_pair
 
-BLOCK = re.compile(r'^```(python|sh)(?: title="(.+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+PAGES = blocks_by_page(TODAY)
+for name, released in blocks_by_page(sorted(RELEASED.iterdir())).items():
+    if blocks := up_to_the_last_change(released, PAGES.get(name, [])):
+        PAGES[f"{name}-as-released"] = blocks
 
 
 @pytest.fixture
@@ -51,18 +53,16 @@ def write_pictures(folder):
     write_jsonl(folder / "pictures.jsonl", records)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda page: page.stem
-)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_page_runs(page, reader, cli):
     names = {}
-    if "pictures.jsonl" in page.read_text("utf-8"):
+    if any("pictures.jsonl" in block.code for block in PAGES[page]):
         write_pictures(reader)
-    for language, title, code in BLOCK.findall(page.read_text("utf-8")):
+    for language, title, code in PAGES[page]:
         if title:
             (reader / title).write_text(code)
         elif language == "python":
-            exec(compile(code, str(page), "exec"), names)
+            exec(compile(code, page, "exec"), names)
         else:
             for command in code.replace("\\\n", "").splitlines():
                 if command.startswith("batchspec "):
@@ -71,6 +71,13 @@ def test_the_page_runs(page, reader, cli):
                 elif command.startswith("torchrun "):
                     _, _, ranks, script, *arguments = shlex.split(command)
                     run_ranks(int(ranks), reader / script, *arguments)
+
+
+def test_a_released_block_runs_unless_todays_page_has_it():
+    assert len(blocks_by_page(RELEASED.iterdir())) > 10
+    assert up_to_the_last_change(["a", "b", "c"], ["a", "new", "b", "c"]) == []
+    assert up_to_the_last_change(["a", "b", "c"], ["a", "B", "c"]) == ["a", "b"]
+    assert up_to_the_last_change(["a", "b", "c"], []) == ["a", "b", "c"]
 
 
 def test_ci_runs_the_readmes_test_command():

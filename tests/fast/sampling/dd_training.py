@@ -10,6 +10,7 @@ from torch import distributed
 from torch.utils.data import DataLoader
 
 from batchspec import fast
+from batchspec.fast.core.exiting import pause_at_exit
 from tests.models import llama
 
 
@@ -37,4 +38,4 @@ if __name__ == "__main__":
     if distributed.get_rank() == 1:
         torch.save(weights, Path(sys.argv[1], "weights.pt"))
     distributed.barrier()
-    distributed.destroy_process_group()
+    pause_at_exit()
