@@ -1,4 +1,4 @@
-"""Runs the Python and the commands of every guide and of the README, as they are written today and as they were released."""
+"""Runs the code of every guide and of the README, as it is written today and as it was released."""
 
 import shlex
 
