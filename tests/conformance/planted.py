@@ -376,6 +376,12 @@ plant(
 plant("STEP-5", "a short first step", "packed_steps", steps_changed(lambda steps: [steps[0][:1], *steps[1:]]))
 plant("STEP-9", "drops the last step unasked", "packed_steps", lambda c, d, o: c(drop_last=len(d) > 8))
 plant("STEP-9", "gives the last step to the first rank", "packed_steps", lambda c, d, o: c(evaluation=True))
+plant(
+    "STEP-11",
+    "drops the last rows of a stream",
+    "packed_steps",
+    lambda c, d, o: c(drop_last=o.get("window") == 2),
+)
 plant("STEP-10", "cuts unasked", "packed_steps", lambda c, d, o: c(overlong="cut"), refuses_bad_input=True)
 plant("COLL-20", "ignores loss_mask", "collate_sft", without("loss_mask"), refuses_bad_input=True)
 plant("COLL-21", "ignores position_ids", "collate_sft", without("position_ids"), refuses_bad_input=True)

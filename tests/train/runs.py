@@ -148,3 +148,32 @@ def mixed_run(folder, rows, checkpoint=None, weights=STAGES):
     trainer = make("Trainer", folder, MIXED, per_device_train_batch_size=rows, **settings)
     train.use_packing(trainer, 16, weights=weights).train(checkpoint and str(checkpoint))
     return trainer.model.state_dict()
+
+
+def recording(trainer):
+    """The list to which each micro-batch that reaches the trainer's step is added."""
+    seen, step = [], trainer.training_step
+
+    def training_step(model, inputs, *arguments, **options):
+        seen.append(dict(inputs))
+        return step(model, inputs, *arguments, **options)
+
+    trainer.training_step = training_step
+    return seen
+
+
+STORED_RUNS = {
+    "packing": lambda trainer: train.use_packing(trainer, 16),
+    "balanced": lambda trainer: train.use_packing(trainer, 16, balanced=True),
+    "mixture": lambda trainer: train.use_packing(trainer, 16, weights=STAGES),
+    "decomposition": lambda trainer: train.use_decomposition(trainer, 16, min_length=2, max_length=8),
+}
+
+
+def stored_run(folder, name):
+    """A run of which tests/compatibility keeps checkpoints. Its packed rows do not fill their last step."""
+    rows = {"mixture": MIXED, "decomposition": SOURCES["a"]}.get(name, examples())
+    length = {"max_steps": 6} if name == "mixture" else {"num_train_epochs": 2}
+    size = {} if name == "decomposition" else {"per_device_train_batch_size": 3}
+    settings = {"learning_rate": 0.1, "save_strategy": "steps", "save_steps": 1, **length, **size}
+    return STORED_RUNS[name](make("Trainer", folder, rows, **settings))

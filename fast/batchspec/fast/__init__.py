@@ -8,14 +8,15 @@ from batchspec.fast.collation.validation import validate_batch
 from batchspec.fast.core.gathering import gather
 from batchspec.fast.core.rows import Plan, Rows
 from batchspec.fast.datasets.packing import pack_dataset
-from batchspec.fast.device.loader import DeviceLoader
-from batchspec.fast.feed import Feed, Step
+from batchspec.fast.feed.feed import Feed, Step
+from batchspec.fast.feed.loading import DeviceLoader
 from batchspec.fast.planning.decomposition import average_lengths, decompose
 from batchspec.fast.planning.micro_batches import MicroBatches, plan_micro_batches
 from batchspec.fast.planning.packing import plan_packing
 from batchspec.fast.sampling.dd_sampler import DDSampler
 from batchspec.fast.sampling.mixed_sampler import MixedSampler
 from batchspec.fast.sampling.packed_sampler import PackedSampler
+from batchspec.fast.sampling.stream_sampler import StreamSampler
 from batchspec.fast.storage.store import TokenStore
 from batchspec.fast.vision.collators import VisionPreferenceCollator, VisionSFTCollator
 
@@ -31,6 +32,7 @@ __all__ = [
     "Rows",
     "SFTCollator",
     "Step",
+    "StreamSampler",
     "TokenStore",
     "VisionPreferenceCollator",
     "VisionSFTCollator",

@@ -10,6 +10,7 @@ from batchspec.reference.packing.planning import plan_packing
 from batchspec.reference.sampling.dd_sampler import DDSampler
 from batchspec.reference.sampling.mixed_sampler import MixedSampler
 from batchspec.reference.sampling.packed_sampler import PackedSampler
+from batchspec.reference.sampling.stream_sampler import StreamSampler
 
 __all__ = [
     "DDSampler",
@@ -17,6 +18,7 @@ __all__ = [
     "PackedSampler",
     "PreferenceCollator",
     "SFTCollator",
+    "StreamSampler",
     "TokenStore",
     "average_lengths",
     "decompose",

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -23,12 +23,46 @@ STATE_FORMAT = 1
 # The purposes of RAND-1.
 SCHEDULE, PIECES, ROWS, DOCUMENTS = 1, 2, 3, 4
 SOURCE_ROWS, SOURCE_DOCUMENTS, SOURCE_PIECES, STEP_ROWS = 5, 6, 7, 8
+WINDOW_ROWS = 9
 
 Step = TypeVar("Step")
 Options = TypeVar("Options", PackedOptions, DDOptions, MixedOptions)
 
 
-class Sampler(ABC, Generic[Step, Options]):
+def fingerprint(options: PackedOptions | DDOptions | MixedOptions, length_bytes: Iterable[bytes]) -> str:
+    """STEP-4."""
+    deciding = [field for field in fields(options) if field.init and field.compare]
+    values = {field: getattr(options, field.name) for field in deciding}
+    changed = {field.name: value for field, value in values.items() if value != field.default}
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True, separators=(",", ":")).encode())
+    for part in length_bytes:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+class Sharded:
+    """One rank's place among those that share each step (STEP-1)."""
+
+    def __init__(self, rank: int, world_size: int, micro_batches: int) -> None:
+        self.world_size = check_integer("world_size", world_size, "STEP-1")
+        self.rank = check_integer("rank", rank, "STEP-1", low=0, high=self.world_size - 1)
+        self.micro_batches = check_integer("micro_batches", micro_batches, "STEP-1")
+
+    def _check_rows_per_step(self, rows: int) -> None:
+        parts = self.world_size * self.micro_batches
+        self._check_rows(rows, "a step", f"a rows_per_step of {rows + -rows % parts}")
+
+    def _check_rows(self, rows: int, what: str, fix: str) -> None:
+        if rows % (self.world_size * self.micro_batches):
+            raise OptionError(
+                f"{what} has {rows} rows, which do not divide over world_size={self.world_size} and "
+                f"micro_batches={self.micro_batches}. Make their product divide {rows}. A new run may instead use "
+                f"{fix}, but a saved state keeps its size of step.",
+                "STEP-1",
+            )
+
+
+class Sampler(Sharded, ABC, Generic[Step, Options]):
     """The base of the samplers.
 
     Attributes:
@@ -39,10 +73,8 @@ class Sampler(ABC, Generic[Step, Options]):
     num_steps: int
 
     def __init__(self, options: Options, rank: int, world_size: int, micro_batches: int) -> None:
+        super().__init__(rank, world_size, micro_batches)
         self._options: Options = options
-        self.world_size = check_integer("world_size", world_size, "STEP-1")
-        self.rank = check_integer("rank", rank, "STEP-1", low=0, high=self.world_size - 1)
-        self.micro_batches = check_integer("micro_batches", micro_batches, "STEP-1")
         self.epoch = 0
         self._position = 0  # The batches of this epoch that were yielded.
         self._resuming = False
@@ -66,24 +98,11 @@ class Sampler(ABC, Generic[Step, Options]):
         """The most tokens in a row."""
         return self._options.max_length
 
-    def _check_rows_per_step(self, rows: int) -> None:
-        parts = self.world_size * self.micro_batches
-        self._check_rows(rows, "a step", f"a rows_per_step of {rows + -rows % parts}")
-
     def _check_tokens_per_step(self, tokens: int, longest: int) -> None:
         """`longest` is the longest length that has a step, and so the fewest rows."""
         multiple = math.lcm(longest * self.world_size * self.micro_batches, self.max_length)
         fix = f"a tokens_per_step that is a multiple of {multiple}"
         self._check_rows(tokens // longest, f"a step of length {longest}", fix)
-
-    def _check_rows(self, rows: int, what: str, fix: str) -> None:
-        if rows % (self.world_size * self.micro_batches):
-            raise OptionError(
-                f"{what} has {rows} rows, which do not divide over world_size={self.world_size} and "
-                f"micro_batches={self.micro_batches}. Make their product divide {rows}. A new run may instead use "
-                f"{fix}, but a saved state keeps its size of step.",
-                "STEP-1",
-            )
 
     def _check_steps_done(self, steps: int | None) -> int:
         if steps is None:
@@ -188,14 +207,7 @@ class Sampler(ABC, Generic[Step, Options]):
 
     @cached_property
     def _fingerprint(self) -> str:
-        """STEP-4."""
-        deciding = [field for field in fields(self._options) if field.init and field.compare]
-        values = {field: getattr(self._options, field.name) for field in deciding}
-        changed = {field.name: value for field, value in values.items() if value != field.default}
-        digest = hashlib.sha256(json.dumps(changed, sort_keys=True, separators=(",", ":")).encode())
-        for part in self._length_bytes():
-            digest.update(part)
-        return digest.hexdigest()
+        return fingerprint(self._options, self._length_bytes())
 
 
 class SingleRunSampler(Sampler[Step, MixedOptions]):

@@ -3,11 +3,13 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from batchspec import fast, train
 from batchspec.spec import StateError
 from tests.helpers import ROOT
-from tests.train.runs import LENGTHS, examples, make, resumed
+from tests.train.families import tiny
+from tests.train.runs import LENGTHS, STORED_RUNS, examples, make, recording, resumed, stored_run
 
 SAMPLES = ROOT / "tests/compatibility/samples"
 
@@ -41,11 +43,12 @@ def run(tmp_path_factory):
         ({"seed": 1}, "seed|fingerprint|other"),
     ],
 )
-def test_another_run_is_refused_with_a_way_out_that_works(run, tmp_path, changes, message):
+def test_another_run_is_refused_and_no_advice_repeats_data(run, tmp_path, changes, message):
     checkpoint = str(run[0] / "checkpoint-1")
     trainer = build(tmp_path, **changes)
-    with pytest.raises(StateError, match=f"({message}).*ignore_data_skip=True"):
+    with pytest.raises(StateError, match=f"({message}).*Build the run as it was") as refusal:
         trainer.train(checkpoint)
+    assert ("ignore_data_skip" in str(refusal.value)) == ("rows" in changes)
     assert trainer.state.global_step == 0
     assert build(tmp_path, ignore_data_skip=True, **changes).train(checkpoint).global_step > 1
 
@@ -66,7 +69,7 @@ def test_stored_checkpoints_resume(run, tmp_path, stored):
     trainer = build(tmp_path)
     trainer.train(str(checkpoint))
     torch.testing.assert_close(trainer.model.state_dict(), run[1], atol=0, rtol=0)
-    with pytest.raises(StateError, match="ignore_data_skip"):
+    with pytest.raises(StateError, match="Build the run as it was"):
         build(tmp_path, per_device_train_batch_size=4).train(str(checkpoint))
 
 
@@ -88,3 +91,56 @@ def test_the_trainers_own_sampling_is_guarded_too(tmp_path):
     torch.testing.assert_close(again.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
     with pytest.raises(StateError, match="max_length"):
         build(tmp_path, max_length=8, call=call).train(str(tmp_path / "checkpoint-11"))
+
+
+@pytest.mark.parametrize("name", STORED_RUNS)
+def test_a_checkpoint_of_the_last_release_goes_on_with_the_rows_that_it_would_have_had(tmp_path, name):
+    stored = json.loads((SAMPLES / "checkpoints-1.json").read_text())[name]
+    later = stored.pop("later_batches")
+    stored_run(tmp_path, name).train()
+    for file, content in stored.items():
+        (tmp_path / "checkpoint-1" / file).write_text(json.dumps(content))
+    trainer = stored_run(tmp_path / "again", name)
+    seen = recording(trainer)
+    trainer.train(str(tmp_path / "checkpoint-1"))
+    assert [batch["input_ids"].tolist() for batch in seen[: len(later)]] == later
+    assert len(seen) == len(later) + (name in ("packing", "balanced"))  # The rows that it would have dropped.
+
+
+def test_a_resumed_run_has_the_same_dropout_and_the_same_epochs_in_its_log(tmp_path):
+    whole, again = (build(tmp_path, model=tiny("gpt2"), per_device_train_batch_size=3) for _ in range(2))
+    whole.train()
+    again.train(str(tmp_path / "checkpoint-4"))
+    torch.testing.assert_close(again.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+    epochs = [[log["epoch"] for log in run.state.log_history if "loss" in log] for run in (whole, again)]
+    assert epochs[0] == epochs[1] == pytest.approx([step / 3 for step in range(1, 7)])
+
+
+def test_a_look_at_the_batches_does_not_move_the_run(run, tmp_path):
+    class Looks(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, train_dataloader, **others):
+            next(iter(train_dataloader))
+
+    trainer = build(tmp_path, parts={"callbacks": [Looks()]})
+    next(iter(trainer.get_train_dataloader()))
+    trainer.train()
+    torch.testing.assert_close(trainer.model.state_dict(), run[1], atol=0, rtol=0)
+
+
+def test_a_second_run_that_is_killed_while_it_saves_leaves_no_checkpoint_that_resumes(run, tmp_path):
+    folder = shutil.copytree(run[0], tmp_path / "both")
+    second = build(folder, examples(seed=5))
+    save_model = second.save_model
+
+    def killed_at_the_third(*arguments, **options):
+        if second.state.global_step == 3:
+            raise KeyboardInterrupt
+        save_model(*arguments, **options)
+
+    second.save_model = killed_at_the_third
+    with pytest.raises(KeyboardInterrupt):
+        second.train()
+    for ignores in (False, True):
+        with pytest.raises(StateError, match="checkpoint-3 is unfinished.*last whole one, .*checkpoint-2"):
+            build(folder, examples(seed=5), ignore_data_skip=ignores).train(str(folder / "checkpoint-3"))
+    assert build(folder, examples(seed=5)).train(str(folder / "checkpoint-2")).global_step == 8

@@ -53,6 +53,9 @@ def test_weights_reach_a_loss_of_the_users_own(tmp_path):
         seen.extend(inputs.pop("loss_weights")[inputs["labels"] != -100].tolist())
         return model(**inputs).loss
 
+    trainer.compute_loss = lambda model, inputs, **options: model(**inputs).loss
+    with pytest.raises(OptionError, match="your own compute_loss never names them"):
+        train.use_packing(trainer, 16)
     trainer.compute_loss = compute_loss
     train.use_packing(trainer, 16).train()
     assert set(seen) == {2.0}
@@ -75,7 +78,7 @@ def test_a_loss_function_that_cannot_see_the_weights_is_refused(tmp_path):
 )
 def test_the_label_that_nothing_predicts_is_not_counted(tmp_path, call):
     rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in examples()]
-    size = 15 if call(make("Trainer", tmp_path))._setup.feed is None else 8
+    size = 15 if call(make("Trainer", tmp_path)).batchspec_feed is None else 8
     held_out = datasets.Dataset.from_list(rows)
     trainer = call(
         make(
@@ -155,5 +158,5 @@ def test_metrics_and_predictions_see_each_example_once_and_in_order(tmp_path, ki
 
 
 def test_predictions_stay_within_the_bound(tmp_path):
-    trainer = train.use_packing(make("Trainer", tmp_path), 8)
+    trainer = train.use_packing(make("Trainer", tmp_path), 8, overlong="cut")
     assert trainer.predict(datasets.Dataset.from_list(HELD_OUT)).predictions.shape[:2] == (7, 8)

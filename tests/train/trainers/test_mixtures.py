@@ -100,3 +100,19 @@ def test_a_source_with_no_weight_is_named(tmp_path):
 def test_refusals(tmp_path, data, steps, options, error, words):
     with pytest.raises(error, match=words):
         train.use_packing(make("Trainer", tmp_path, data, max_steps=steps), 16, **options)
+
+
+def test_the_advice_on_a_further_stage_goes_on_from_the_step(tmp_path):
+    def build(folder, weights, steps, **settings):
+        settings |= {"learning_rate": 0.1, "save_strategy": "steps", "save_steps": 3}
+        trainer = make("Trainer", folder, MIXED, per_device_train_batch_size=2, max_steps=steps, **settings)
+        return train.use_packing(trainer, 16, weights=weights)
+
+    build(tmp_path, STAGES[:1], 3).train()
+    with pytest.raises(StateError, match="added stages .* ignore_data_skip=True"):
+        build(tmp_path, STAGES, 6).train(str(tmp_path / "checkpoint-3"))
+    whole, again = build(tmp_path / "whole", STAGES, 6), build(tmp_path, STAGES, 6, ignore_data_skip=True)
+    whole.train()
+    again.train(str(tmp_path / "checkpoint-3"))
+    torch.testing.assert_close(again.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+    assert logged(again, "tokens") == logged(whole, "tokens")

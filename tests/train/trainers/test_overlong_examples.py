@@ -145,7 +145,7 @@ def test_evaluation_leaves_out_what_would_lose_part_of_an_image(tmp_path):
     trainer = transformers.Trainer(
         model, args, train_dataset=rows, eval_dataset=rows, processing_class=processor
     )
-    notices = " ".join(warnings_of(lambda: train.use_packing(trainer, 64)))
+    notices = " ".join(warnings_of(lambda: train.use_packing(trainer, 64, overlong="cut")))
     assert "VIS-3: evaluation leaves out 1 of 3" in notices
     assert "PACK-5: evaluation cuts" in notices
     assert "bfd_split" not in notices

@@ -5,13 +5,17 @@ from pathlib import Path
 
 import accelerate
 import datasets
+import numpy as np
 import pytest
 import torch
 import transformers
+import trl
+from datasets.distributed import split_dataset_by_node
 
 from batchspec import fast, train
+from batchspec.spec import InputError
 from tests.helpers import run_ranks
-from tests.models import OLD, llama
+from tests.models import OLD, llama, needs_newest
 from tests.train.runs import (
     HELD_OUT,
     LENGTHS,
@@ -25,17 +29,21 @@ from tests.train.runs import (
     resumed,
     unpacked_step,
 )
+from tests.train.trainers.test_sft_trainer import LAYOUTS, build, outcome
+from tests.train.trainers.test_short_steps import check_an_epoch
+from tests.train.trainers.test_streamed_runs import stream, streamed_run
 
 KINDS = ["Trainer", "SFTTrainer"]
+BESIDE_TRL = ["padded", "padding-free", "bfd"]
+ONE_ROW = examples([12, 4])
 STREAMED = examples([*LENGTHS, 5])
 
 
 def streamed(folder, layout):
-    stream = datasets.Dataset.from_list(STREAMED).to_iterable_dataset()
-    size = 8
+    rows, size = stream(STREAMED), 8
     if layout == "packed":
-        stream, size = fast.pack_dataset(stream, 34), 2
-    trainer = make("Trainer", folder, stream, max_steps=1, per_device_train_batch_size=size)
+        rows, size = fast.pack_dataset(rows, 34), 2
+    trainer = make("Trainer", folder, rows, max_steps=1, per_device_train_batch_size=size)
     loss = (
         train.use_collator(trainer, fast.SFTCollator(0, padding_free=layout == "padding-free"))
         .train()
@@ -70,6 +78,34 @@ def tensor_parallel(folder):
     trainer = make("Trainer", folder, model=model, max_steps=1, per_device_train_batch_size=8)
     loss = train.use_packing(trainer, 16).train().training_loss
     return {"loss": loss, "eval_loss": trainer.evaluate()["eval_loss"]}
+
+
+def refusals_of_a_split_stream(folder):
+    rank = torch.distributed.get_rank()
+    own = split_dataset_by_node(stream(), rank, 2)
+    with pytest.raises(InputError) as in_a_trainer:
+        train.use_packing(make("Trainer", folder, own, max_steps=1), 16)
+    with pytest.raises(InputError) as in_a_loop:
+        next(iter(fast.Feed(own, fast.StreamSampler(16, 2, rank=rank, world_size=2), fast.SFTCollator(0))))
+    return [str(in_a_trainer.value), str(in_a_loop.value)]
+
+
+def epochs_of_random_runs():
+    """The property of test_short_steps.py, on runs that both ranks draw alike."""
+    random = np.random.default_rng(0)
+    for _ in range(12):
+        shapes = random.integers([1, 0], [16, 6], (random.integers(1, 20), 2)).tolist()
+        check_an_epoch(shapes, int(random.integers(1, 5)), int(random.integers(1, 4)))
+    return True
+
+
+def beside_trl(folder, layout):
+    """Two steps of one row a rank, or one step of all the packed rows, which TRL would fill with repeats."""
+    fields = {"per_device_train_batch_size": 1, "max_steps": 2}
+    if layout == "bfd":
+        fields = {"per_device_train_batch_size": 2, "max_length": 48}
+    runs = [outcome(build(library, folder, **LAYOUTS[layout] | fields)) for library in (trl, train)]
+    return [{"loss": run["loss"], "weights": run["weights"]} for run in runs]
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +158,30 @@ def test_the_feed_counts_the_targets_of_all_ranks(results):
     assert results["feed"] == [sum(label != -100 for row in examples() for label in row["labels"])]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_short_step_in_which_a_rank_has_no_row_equals_the_unpacked(results, kind):
+    assert_close(results[f"short {kind}"], unpacked_step(ONE_ROW))
+
+
+def test_an_epoch_trains_each_target_once(results):
+    assert results["epochs"]
+
+
+def test_a_packed_stream_resumes_on_another_number_of_ranks(results, folder, tmp_path):
+    assert_close(streamed_run(tmp_path), results["stream"])
+    assert_close(streamed_run(tmp_path, None, folder / "stream/checkpoint-3"), results["stream"])
+
+
+def test_a_stream_that_is_split_by_node_is_refused(results):
+    assert ["Do not split it by node" in message for message in results["split"]] == [True, True]
+
+
+@needs_newest
+@pytest.mark.parametrize("layout", BESIDE_TRL)
+def test_our_sft_trainer_trains_as_trls(results, layout):
+    assert_close(*results[f"beside TRL, {layout}"])
+
+
 @pytest.mark.skipif(OLD, reason="tensor parallelism needs a later accelerate")
 def test_the_ranks_of_one_model_get_the_same_rows(results):
     expected = unpacked_step(examples())
@@ -133,6 +193,9 @@ if __name__ == "__main__":
     for name in KINDS:
         found[name] = one_step(name, path, 2, 2, eval_packing=name == "Trainer")
         found[f"weighted {name}"] = one_step(name, path, 2, 2, data=WEIGHTED, weighting="example")
+        found[f"short {name}"] = one_step(name, path, 2, 2, data=ONE_ROW)
+    found["epochs"], found["split"] = epochs_of_random_runs(), refusals_of_a_split_stream(path)
+    found["stream"] = streamed_run(Path(path, "stream"), size=1)
     found |= {layout: streamed(path, layout) for layout in ("padding-free", "packed")}
     found["resumed"] = resumed("SFTTrainer", path, "packing")
     found["losses"] = losses(path, "auto"), losses(path, "model")
@@ -140,6 +203,7 @@ if __name__ == "__main__":
     found["mixed"] = mixed_run(Path(path, "mixed"), 1)
     found["predicted"], found["feed"] = predicted(path), counted_by_the_feed()
     if not OLD:
+        found |= {f"beside TRL, {layout}": beside_trl(path, layout) for layout in BESIDE_TRL}
         found["tensor parallel"] = tensor_parallel(path)
     if torch.distributed.get_rank() == 1:
         torch.save(found, Path(path, "results.pt"))

@@ -15,6 +15,7 @@ from batchspec.spec import InputError, MissingExtraError, OptionError
 from batchspec.train.trainers import settings
 from tests.helpers import warnings_of
 from tests.models import byte_tokenizer, llama
+from tests.train.families import tiny
 from tests.train.runs import examples, make
 
 X = -100
@@ -128,11 +129,41 @@ def test_a_later_change_is_not_ignored(tmp_path):
         trainer.train()
 
 
-def test_a_method_that_is_passed_by_is_named(tmp_path):
+def test_a_sampler_of_the_users_own_is_refused_and_one_for_evaluation_is_named(tmp_path):
     trainer = make("Trainer", tmp_path)
     trainer._get_train_sampler = lambda *arguments: None
+    assert_refused_and_unchanged(trainer, CALLS["packing"], OptionError, "_get_train_sampler would no longer")
+    trainer = make("Trainer", tmp_path)
+    trainer._get_eval_sampler = lambda *arguments: None
     [notice] = warnings_of(lambda: train.use_packing(trainer, 16))
-    assert "_get_train_sampler is no longer called" in notice
+    assert "_get_eval_sampler is no longer called" in notice
+
+
+def test_one_error_lists_every_setting_that_must_change(tmp_path):
+    fields = {"packing": True, "max_length": 16, "padding_free": True, "auto_find_batch_size": True}
+    with pytest.raises(OptionError, match="cannot apply 4 of") as refusal:
+        train.use_packing(make("SFTTrainer", tmp_path, **fields), 16)
+    assert all(name in str(refusal.value) for name in fields)
+    assert "batchspec.train.SFTTrainer" in refusal.value.__notes__[0]
+
+
+def test_the_configurations_strategy_is_applied(tmp_path):
+    def trainer():
+        return make("SFTTrainer", tmp_path, [{"input_ids": [1, 2, 3, 4, 5, 6]}], packing_strategy="bfd_split")
+
+    assert first_batch(train.use_packing(trainer(), 4))["input_ids"].eq(6).any()
+    with pytest.raises(OptionError, match="strategy='tight' is not the trainer's own, 'bfd_split'"):
+        train.use_packing(trainer(), 4, strategy="tight")
+
+
+def test_a_collator_applies_the_multiple_that_trl_sets_on_some_gpus(tmp_path):
+    trainer = make("SFTTrainer", tmp_path, pad_to_multiple_of=128)
+    assert first_batch(train.use_collator(trainer, fast.SFTCollator(0)))["input_ids"].shape[1] == 128
+
+
+def test_an_option_of_a_collator_that_is_replaced_is_kept_or_refused(tmp_path):
+    trainer = make("Trainer", tmp_path, parts={"data_collator": fast.SFTCollator(0, max_length=8)})
+    assert_refused_and_unchanged(trainer, CALLS["packing"], OptionError, "max_length=8 .* would be lost")
 
 
 def only_pads(rows):
@@ -172,26 +203,40 @@ def test_masked_language_modelling_is_refused(tmp_path):
 
 @every_call
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_column_is_named_or_refused(tmp_path, kind, call):
+def test_only_a_column_whose_loss_would_change_the_training_is_refused(tmp_path, kind, call):
     def trainer(**column):
         size = {} if call is CALLS["decomposition"] else ONE_ROW
         return make(kind, tmp_path, [{"input_ids": [1, 2, 3, 4], **column}], **size)
 
-    [notice] = warnings_of(lambda: call(trainer(loss_mask=[0, 0, 1, 1])))
-    assert "'loss_mask'" in notice
-    assert_refused_and_unchanged(
-        trainer(position_ids=[0, 1, 0, 1]), call, InputError, "'position_ids' would be lost"
-    )
+    harmless = {"id": "a7", "token_type_ids": [0] * 4, "position_ids": [0, 1, 2, 3], "weight": 1.0}
+    assert warnings_of(lambda: call(trainer(**harmless))) == []
+    for column, message in (
+        ({"loss_mask": [0, 0, 0, 1]}, "'loss_mask' seems to say which tokens are targets"),
+        ({"position_ids": [0, 1, 0, 1]}, "'position_ids' would be lost"),
+        ({"sample_weight": 0.5}, "rename it to 'example_weight'"),
+    ):
+        assert_refused_and_unchanged(trainer(**column), call, InputError, message)
 
 
-def test_a_column_of_a_stream_is_named_when_it_is_first_seen(tmp_path):
+@every_call
+def test_a_mask_is_found_at_the_call_however_late_it_bites(tmp_path, call):
+    rows = [{"input_ids": [1, 2, 3, 4], "loss_mask": [int(number < 199), 1, 1, 1]} for number in range(200)]
+    assert_refused_and_unchanged(make("Trainer", tmp_path, rows), call, InputError, "'loss_mask'")
+
+
+def test_a_column_that_the_model_would_have_got_is_refused(tmp_path):
+    trainer = make("Trainer", tmp_path, [{"input_ids": [1, 2], "token_type_ids": [0, 1]}], tiny("gpt2"))
+    assert_refused_and_unchanged(trainer, CALLS["packing"], InputError, "'token_type_ids' would be lost")
+
+
+def test_a_column_of_a_stream_is_refused_when_it_is_first_seen(tmp_path):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             yield {"input_ids": [1, 2, 3], "loss_mask": [0, 1, 1]}
 
     trainer = CALLS["collator"](make("Trainer", tmp_path, Stream(), max_steps=1))
-    [notice] = warnings_of(lambda: first_batch(trainer))
-    assert "'loss_mask'" in notice
+    with pytest.raises(InputError, match="'loss_mask'"):
+        first_batch(trainer)
 
 
 def test_a_transform_and_a_format_decide_what_a_data_set_holds(tmp_path):
@@ -212,7 +257,10 @@ def test_what_packing_cuts_is_counted_and_named(tmp_path):
         {"input_ids": [1, 2], "labels": [1, 2]},
     ]
     trainer = make("Trainer", tmp_path, rows, max_steps=1, per_device_train_batch_size=2)
-    notices = " ".join(warnings_of(lambda: train.use_packing(trainer, 4).train()))
+    assert_refused_and_unchanged(
+        trainer, lambda trainer: train.use_packing(trainer, 4), OptionError, "would cut 8 of 14.*bfd_split"
+    )
+    notices = " ".join(warnings_of(lambda: train.use_packing(trainer, 4, overlong="cut").train()))
     assert "cut 8 tokens" in notices
     assert trainer.state.log_history[0]["batchspec/untrainable"] == 1
 
@@ -230,3 +278,16 @@ def test_a_library_below_its_lowest_version_is_refused_at_the_call(tmp_path, mon
     assert_refused_and_unchanged(
         trainer, CALLS["packing"], MissingExtraError, f"needs {library.__name__} .* or later"
     )
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "versions"),
+    [
+        (transformers.Trainer, "_init_training_state", "transformers .* 5.5 to 5.27"),
+        (accelerate.data_loader, "IterableDatasetShard", "accelerate .* 1.11 to 1.16"),
+    ],
+)
+def test_a_release_that_lacks_a_name_is_refused_at_the_call(tmp_path, monkeypatch, owner, name, versions):
+    trainer = make("Trainer", tmp_path)
+    monkeypatch.delattr(owner, name)
+    assert_refused_and_unchanged(trainer, CALLS["packing"], MissingExtraError, versions)

@@ -106,7 +106,7 @@ def test_fine_tuning(layout, max_length, call, fields):
     if call == "packing":
         lengths = [len(ids) for ids in ours.train_dataset["input_ids"]]
         ours.args.per_device_train_batch_size = len(fast.plan_packing(lengths, max_length))
-        assert_stock(theirs, ours, lambda trainer: train.use_packing(trainer, max_length))
+        assert_stock(theirs, ours, lambda trainer: train.use_packing(trainer, max_length, overlong="cut"))
     else:
         collator = fast.SFTCollator(0, max_length=max_length, padding_free=call == "padding-free")
         assert_stock(theirs, ours, lambda trainer: train.use_collator(trainer, collator))
@@ -193,13 +193,13 @@ def test_cuts_in_the_evaluation_of_pairs_are_named(name):
     assert any("so far in evaluation" in notice for notice in warnings_of(trainer.evaluate))
 
 
-def test_pictures_under_another_name_are_named():
+def test_pictures_under_another_name_are_refused():
     rows = [LAYOUTS["chat completion"](*turn) | {"photo": picture(0)} for turn in TURNS]
     processor, model, _ = vision_pair("llava")
     args = transformers.TrainingArguments(use_cpu=True, report_to=[])
     trainer = transformers.Trainer(model, args, train_dataset=rows)
-    notices = warnings_of(lambda: train.use_collator(trainer, fast.VisionSFTCollator(processor)))
-    assert any("'photo'. If one holds the pictures, rename it" in notice for notice in notices)
+    with pytest.raises(BatchSpecError, match="'photo' would be lost.* Rename it to 'images'"):
+        train.use_collator(trainer, fast.VisionSFTCollator(processor))
 
 
 def with_images(rows):

@@ -49,7 +49,7 @@ def test_a_collator(tmp_path, unpacked, kind, layout):
 
 def test_the_ledger_is_logged_and_epochs_differ(tmp_path):
     trainer = make("Trainer", tmp_path, max_steps=1, per_device_train_batch_size=2)
-    train.use_packing(trainer, 7, untrainable="drop").train()
+    train.use_packing(trainer, 7, overlong="cut", untrainable="drop").train()
     logged = trainer.state.log_history[0]
     assert logged["batchspec/untrainable"] == 2
     assert (

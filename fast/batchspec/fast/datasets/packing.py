@@ -15,6 +15,7 @@ from batchspec.fast.core.arrow import ArrowColumn, is_in_arrow, row_indices, vis
 from batchspec.fast.core.gathering import lengths_of, read_columns
 from batchspec.fast.core.masks import refuse_masks_in_table
 from batchspec.fast.core.rows import divide
+from batchspec.fast.datasets.windows import gives_arrow
 from batchspec.fast.planning.packer import Packer, packing_notices
 from batchspec.fast.planning.packing import refuse_overlong
 from batchspec.spec import CONTRACT_VERSION, BatchSpecWarning, InputError, Ledger, OptionError, faults
@@ -24,13 +25,13 @@ from batchspec.spec.options.checks import as_integer, as_python, check_choice, c
 from batchspec.spec.options.collation import Policy, read_extra_columns
 from batchspec.spec.options.packing import Overlong, PackingOptions, TruncationMode
 from batchspec.spec.strategies import StrategyName
+from batchspec.spec.streams import WINDOW
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 AnyDataset: TypeAlias = "Dataset | DatasetDict | IterableDataset | IterableDatasetDict"
 
-_STREAM_WINDOW = 1000
 _CACHE_CHUNK_TOKENS = 2**24
 _MAP_OPTIONS = (
     *("batch_size", "num_proc", "remove_columns", "cache_file_name", "cache_file_names"),
@@ -120,7 +121,7 @@ def pack_dataset(
         if "batch_size" in settings:
             return _pack_stream(split, packer, warn, used)
         return _pack_stream(
-            split, replace(packer, options=replace(packer.options, window=_STREAM_WINDOW)), warn, used
+            split, replace(packer, options=replace(packer.options, window=WINDOW)), warn, used
         )
 
     if several:
@@ -265,9 +266,7 @@ def _pack_stream(
         empty = read_columns(dataset.features.arrow_schema.empty_table())
         features = datasets.Features.from_arrow_schema(packer.gather(packer.plan(empty), empty).schema)
     windows = _WindowPacker(packer, warn, used)
-    # Where datasets would guess each example's types, it fails on an empty one. Such streams stay in Python.
-    guessed = features is None and not dataset._ex_iterable.iter_arrow
-    packed = dataset.with_format(None if guessed else "arrow").map(
+    packed = dataset.with_format("arrow" if gives_arrow(dataset) else None).map(
         windows, batched=True, batch_size=packer.options.window, with_indices=True, features=features
     )
     packed = packed.with_format(dataset._formatting.format_type if dataset._formatting else None)

@@ -72,6 +72,7 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
         )
         super().__init__(options, rank, world_size, micro_batches)
         self._check_rows_per_step(options.rows_per_step)
+        self.evaluation = options.evaluation
         checked, counts = read_lengths(lengths), None if images is None else read_lengths(images)
         options.check_images(counts, len(checked))
         self._plan = plan_rows(checked, options, counts)

@@ -14,28 +14,25 @@ from transformers import Trainer
 from batchspec.fast import PreferenceCollator, SFTCollator, VisionPreferenceCollator, VisionSFTCollator
 from batchspec.fast.collation.collator import Collator
 from batchspec.fast.vision.collators import VisionCollator
-from batchspec.spec import BatchSpecWarning, InputError, OptionError, faults
+from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.columns import COLUMNS
 from batchspec.spec.options.checks import as_python
 from batchspec.spec.options.collation import CollatorOptions, Weighting
-from batchspec.spec.options.packing import PackingOptions, TruncationMode
+from batchspec.spec.options.packing import PackingOptions
 from batchspec.spec.shapes import Batch, Example, GivenBatch
 from batchspec.train.model.finding import find_model
 from batchspec.train.model.routers import has_router
 from batchspec.train.trainers.columns import (
-    IMAGE_COLUMNS,
-    TrainerData,
     columns_of,
-    first_examples,
+    has_images,
+    not_tokenized,
     training_sets,
 )
 from batchspec.train.trainers.takeover import PAIR_TRAINERS, Takeover, is_a, is_stock
 
 AnyCollator = TypeVar("AnyCollator", bound=Collator | VisionCollator)
 
-_SAMPLE = 16
-# TRL writes this over pad_to_multiple_of="auto", so it cannot be told from a user's.
-_TRL_AUTO_MULTIPLE = 128
+_CHANGE_WHAT_IS_TRAINED = ("max_length", "truncation_mode", "weighting", "extra_columns")
 _LAYOUT_KEYS = {
     *("attention_mask", "position_ids", "seq_idx", "use_cache"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
@@ -78,9 +75,9 @@ def _asked_for(takeover: Takeover, name: str) -> list[Any]:
     return [takeover.setting(name), getattr(getattr(replaced, "options", replaced), name, None)]
 
 
-def truncation_mode_of(takeover: Takeover, given: TruncationMode) -> TruncationMode:
-    """The end that is kept. keep_start is every default, so whoever says keep_end has chosen it."""
-    return "keep_end" if "keep_end" in _asked_for(takeover, "truncation_mode") else given
+def keeps_the_end(takeover: Takeover) -> bool:
+    """keep_start is every default, so whoever says keep_end has chosen it."""
+    return "keep_end" in _asked_for(takeover, "truncation_mode")
 
 
 def fit_to_trainer(takeover: Takeover, collator: AnyCollator, widest: int | None) -> AnyCollator:
@@ -92,10 +89,8 @@ def fit_to_trainer(takeover: Takeover, collator: AnyCollator, widest: int | None
         widest: The bound on a row, if there is one.
     """
     options, changes = collator.options, dict[str, object]()
-    mode = truncation_mode_of(takeover, cast(TruncationMode, options.truncation_mode))
-    if mode != options.truncation_mode and options.max_length is not None:
-        changes["truncation_mode"] = mode
-        takeover.notice("Long examples keep their end, as the trainer's truncation_mode='keep_end' says.")
+    if keeps_the_end(takeover) and options.max_length is not None:
+        changes["truncation_mode"] = "keep_end"
     if is_a(takeover.trainer, "RewardTrainer"):
         expected = takeover.trainer.model.config.get_text_config().pad_token_id
         if expected is not None and expected != options.pad_token_id:
@@ -125,23 +120,26 @@ def sampled_collator(
     trainer, columns = takeover.trainer, columns_of(training_sets(takeover.trainer)[0])
     given = trainer.data_collator
     collator: SFTCollator | VisionSFTCollator
-    has_images = any(name in columns for name in IMAGE_COLUMNS) and "input_ids" not in columns
     if packing is not None and isinstance(given, VisionSFTCollator):
         collator = given.packing_for(find_model(trainer.model).config)
-    elif packing is not None and has_images and hasattr(trainer.processing_class, "tokenizer"):
-        collator = VisionSFTCollator(trainer.processing_class, config=find_model(trainer.model).config)
-    elif packing is not None and has_images:
+    elif packing is not None and has_images(columns) and hasattr(trainer.processing_class, "tokenizer"):
+        collator = VisionSFTCollator(
+            trainer.processing_class,
+            config=find_model(trainer.model).config,
+            assistant_only_loss=takeover.setting("assistant_only_loss", True),
+        )
+    elif packing is not None and has_images(columns):
         raise InputError(
             "the examples hold images, and the trainer has no processor. Pass processing_class=processor to it.",
             "VIS-5",
         )
-    elif "input_ids" not in columns:
-        missing = faults.missing_column("input_ids", columns, "")
-        raise InputError(f"{missing} To tokenize text, use batchspec.data.tokenize.")
+    elif columns and "input_ids" not in columns:
+        raise not_tokenized(columns)
     elif isinstance(given, SFTCollator):
         pad = given.options.pad_token_id if pad_token_id is None else pad_token_id
+        flat = given.options.padding_free and packing is not None
         collator = given.with_options(
-            pad_token_id=pad, padding_free=False, pad_to_multiple_of=None, untrainable="keep"
+            pad_token_id=pad, padding_free=flat, pad_to_multiple_of=None, untrainable="keep"
         )
     else:
         collator = SFTCollator(find_pad_token(trainer, pad_token_id))
@@ -149,9 +147,7 @@ def sampled_collator(
     max_length = None if packing is None else packing.max_length
     collator = collator.with_options(
         max_length=max_length,
-        truncation_mode=truncation_mode_of(takeover, "keep_start")
-        if packing is None
-        else packing.truncation_mode,
+        truncation_mode="keep_start" if packing is None else packing.truncation_mode,
         weighting=weighting or collator.options.weighting,
         return_tensors="pt",
     )
@@ -159,23 +155,13 @@ def sampled_collator(
 
 
 def _padding_multiple(takeover: Takeover, given: int | None, widest: int | None) -> int | None:
+    """TRL sets one by itself on some GPUs, to keep the shapes few. Dataset Decomposition has few already."""
     multiple = given
     for asked in _asked_for(takeover, "pad_to_multiple_of"):
-        if not isinstance(asked, int):
+        if not isinstance(asked, int) or takeover.call == "use_decomposition":
             continue
         both = math.lcm(asked, multiple or 1)
-        fits = widest is None or widest % both == 0
-        if (
-            asked == _TRL_AUTO_MULTIPLE
-            and getattr(type(takeover.trainer.args), "pad_to_multiple_of", None) == "auto"
-        ):
-            if fits and takeover.call == "use_packing":
-                multiple = both
-        elif takeover.call == "use_decomposition":
-            takeover.notice(
-                f"pad_to_multiple_of={asked} has no effect here: every row is a power of two, unpadded."
-            )
-        elif fits:
+        if widest is None or widest % both == 0:
             multiple = both
         else:
             takeover.notice(
@@ -212,22 +198,19 @@ def judge_replaced_collator(
     with warnings.catch_warnings(action="ignore", category=BatchSpecWarning):
         ours = [uncut([example]) for example in examples]  # Malformed examples are refused here, at the call.
     if isinstance(replaced, Collator | VisionCollator):
-        _judge_options(takeover, replaced.options, collator.options)
+        _judge_options(replaced.options, collator.options)
         return
     if getattr(replaced, "mlm", False):
         raise OptionError(
             f"{name} masks tokens at random (mlm=True), which batchspec does not. Set mlm=False."
         )
 
-    limit = getattr(replaced, "max_length", None)
-    if limit is not None and limit != collator.options.max_length:
-        takeover.notice(f"The max_length={limit} of {name} no longer applies.")
+    limit, our_limit = getattr(replaced, "max_length", None), collator.options.max_length
+    we_cut_too = limit is not None and our_limit is not None and our_limit <= limit
     difference = None
     for number, (example, batch) in enumerate(zip(examples, ours)):
         theirs = _collate_alone(takeover.trainer, example)
-        if theirs is not None and (
-            found := _difference(example, theirs, batch, may_be_cut=limit is not None)
-        ):
+        if theirs is not None and (found := _difference(example, theirs, batch, may_be_cut=we_cut_too)):
             difference = f"in example {number}, {found}"
             break
     if is_stock(kind):
@@ -248,16 +231,16 @@ def judge_replaced_collator(
         )
 
 
-def _judge_options(takeover: Takeover, replaced: CollatorOptions, ours: CollatorOptions) -> None:
-    """The options that were set on a batchspec collator which the trainer was built with, and are not kept."""
+def _judge_options(replaced: CollatorOptions, ours: CollatorOptions) -> None:
+    """Refuse the options of a batchspec collator which the trainer was built with, if they would be lost."""
     defaults = CollatorOptions(pad_token_id=replaced.pad_token_id)
-    for name, value in vars(replaced).items():
+    for name in _CHANGE_WHAT_IS_TRAINED:
+        value = getattr(replaced, name)
         if value not in (getattr(defaults, name), getattr(ours, name)):
-            takeover.notice(f"The {name}={value!r} of the trainer's data_collator no longer applies.")
-
-
-def sample_of(dataset: TrainerData) -> list[Example]:
-    return first_examples(dataset, _SAMPLE)
+            raise OptionError(
+                f"the {name}={value!r} of the trainer's data_collator would be lost. Give this call the same, or "
+                "leave it out there."
+            )
 
 
 def _collate_alone(trainer: Trainer, example: Example) -> GivenBatch | None:

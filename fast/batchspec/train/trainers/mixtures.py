@@ -1,21 +1,14 @@
 """A trainer's data as the sources of a mixture."""
 
 from collections.abc import Mapping
-from typing import cast
 
 import numpy as np
 from transformers import Trainer
 
-from batchspec.fast import DDSampler, Feed, MixedSampler, SFTCollator, TokenStore, VisionSFTCollator
+from batchspec.fast import DDSampler, MixedSampler, SFTCollator, TokenStore, VisionSFTCollator
 from batchspec.fast.core.arrow import is_in_arrow
-from batchspec.fast.feed import usage_after
-from batchspec.fast.kernels import Ints
-from batchspec.spec import InputError, Ledger, OptionError
-from batchspec.spec.options.collation import Policy
-from batchspec.spec.options.packing import PackingOptions
-from batchspec.train.trainers.checkpoints import consumed_steps
+from batchspec.spec import InputError, OptionError
 from batchspec.train.trainers.columns import SOURCE, TrainerData, columns_of, require_length, store_of
-from batchspec.train.trainers.screening import Screened, screen_store
 from batchspec.train.trainers.takeover import Takeover
 
 
@@ -49,7 +42,7 @@ def sources_of(trainer: Trainer) -> dict[str, TokenStore]:
     """The training set's sources: the entries of a dict, or the values of the column ``source``."""
     given = trainer.train_dataset
     if isinstance(given, Mapping):
-        return {name: store_of(trainer, dataset) for name, dataset in given.items()}
+        return {name: store_of(trainer, require_length(dataset)) for name, dataset in given.items()}
     if SOURCE not in columns_of(given):
         raise InputError(
             f"weights need sources, and the training set has no column {SOURCE!r}. Add one that names each "
@@ -61,7 +54,8 @@ def sources_of(trainer: Trainer) -> dict[str, TokenStore]:
 
 def split_by_source(trainer: Trainer, dataset: TrainerData) -> dict[str, TokenStore]:
     """The examples of each source, in the order in which the sources first appear. No token is copied."""
-    store, examples = store_of(trainer, dataset), require_length(dataset)
+    examples = require_length(dataset)
+    store = store_of(trainer, examples)
     if isinstance(dataset, TokenStore) or is_in_arrow(dataset):
         names = store.read_column(SOURCE)
     else:
@@ -74,29 +68,9 @@ def split_by_source(trainer: Trainer, dataset: TrainerData) -> dict[str, TokenSt
     return {name: store.take_examples(np.array(indices)) for name, indices in members.items()}
 
 
-def screen_sources(
-    trainer: Trainer, collator: SFTCollator, packing: PackingOptions, untrainable: Policy
-) -> tuple[Screened, dict[str, Ints]]:
-    """The sources end to end, and each one's lengths."""
-    screened = {
-        name: screen_store(store, collator, packing, untrainable, f"source {name!r}")
-        for name, store in sources_of(trainer).items()
-    }
-    joined = TokenStore.concatenate([cast(TokenStore, source.store) for source in screened.values()])
-    ledger = sum((source.ledger for source in screened.values()), Ledger())
-    return Screened(joined, joined, ledger), {name: source.store.lengths for name, source in screened.items()}
-
-
 def note_unused_sources(takeover: Takeover, sampler: MixedSampler | DDSampler) -> None:
     unused = [repr(name) for name, usage in sampler.usage().items() if not usage.tokens]
     if unused:
         takeover.notice(
             f"MIX-9: no token of these sources is trained on: {', '.join(unused)}. Give them more weight."
         )
-
-
-def usage_to_log(trainer: Trainer, feed: Feed) -> dict[str, float]:
-    sampler, counts = cast(MixedSampler | DDSampler, feed.sampler), dict[str, float]()
-    for name, usage in usage_after(sampler, consumed_steps(trainer, sampler.num_steps)).items():
-        counts[f"tokens/{name}"], counts[f"passes/{name}"] = usage.tokens, usage.passes
-    return counts

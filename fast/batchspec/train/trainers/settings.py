@@ -6,6 +6,7 @@ run time, a field that is in none and was changed from its default is named in a
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from transformers import TrainingArguments
@@ -13,6 +14,7 @@ from transformers.trainer_pt_utils import AcceleratorConfig
 
 from batchspec.spec import OptionError
 from batchspec.train.trainers.takeover import PAIR_TRAINERS, Takeover, is_a, is_stock
+from batchspec.train.upstream.trainer import EVALUATION_LOADER_METHODS, TRAINING_LOADER_METHODS
 
 UNRELATED = frozenset(
     """
@@ -41,11 +43,12 @@ APPLIED = {
     "TRL, which has prepared the data": (
         *("chat_template_path", "dataset_kwargs", "eos_token", "pad_token", "shuffle_dataset"),
     ),
-    "the trainer's own sampler, or calls.py": (
+    "the trainer's own sampler, or the call": (
         *("gradient_accumulation_steps", "seed", "data_seed", "length_column_name"),
     ),
     "the trainer, or mixtures.py": ("max_steps",),
-    "loaders.py": (
+    "use_packing.py": ("packing_strategy",),
+    "overrides/setup.py": (
         *("dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers"),
         *("dataloader_prefetch_factor", "dataloader_multiprocessing_context"),
     ),
@@ -54,8 +57,8 @@ APPLIED = {
         *("dataset_text_field", "router_aux_loss_coef"),
     ),
     "columns.py": ("remove_unused_columns", "label_names"),
-    "loss.py": ("average_tokens_across_devices", "label_smoothing_factor", "loss_type"),
-    "evaluation.py": (
+    "overrides/loss.py": ("average_tokens_across_devices", "label_smoothing_factor", "loss_type"),
+    "overrides/evaluation.py": (
         *(
             "per_device_eval_batch_size",
             "prediction_loss_only",
@@ -64,7 +67,7 @@ APPLIED = {
         ),
         *("eval_accumulation_steps", "include_for_metrics", "batch_eval_metrics"),
     ),
-    "checkpoints.py": ("ignore_data_skip",),
+    "overrides/checkpoints.py": ("ignore_data_skip",),
 }
 """These hold in every case, or are judged, in the place that is named."""
 
@@ -99,13 +102,6 @@ def _eval_packing(takeover: Takeover, batches: Batches, packing: bool | None) ->
         raise OptionError("TRL's eval_packing=True packs again. Pass eval_packing to batchspec.")
 
 
-def _packing_strategy(takeover: Takeover, batches: Batches, strategy: str) -> None:
-    if strategy != "bfd":
-        takeover.notice(
-            f"packing_strategy={strategy!r} has no effect here. Pass strategy to use_packing instead."
-        )
-
-
 def _padding_free(takeover: Takeover, batches: Batches, padding_free: bool) -> None:
     if padding_free:
         raise OptionError("padding_free=True would be ignored. Set it on a batchspec collator.")
@@ -138,7 +134,7 @@ def _sampling_strategy(takeover: Takeover, batches: Batches, strategy: str) -> N
 
 
 def _drop_last(takeover: Takeover, batches: Batches, drop_last: bool) -> None:
-    """In training the samplers serve only whole steps anyway, and count the rest as leftover."""
+    """In training it is applied, by the sampler."""
     if drop_last and takeover.trainer.eval_dataset is not None and not is_a(takeover.trainer, *PAIR_TRAINERS):
         takeover.notice(
             "dataloader_drop_last=True does not apply to evaluation, which sees every example once."
@@ -188,7 +184,6 @@ def _refuse_divided_rows(takeover: Takeover, batches: Batches, name: str, size: 
 RULES: dict[str, Callable[[Takeover, Batches, Any], None]] = {
     "packing": _packing,
     "eval_packing": _eval_packing,
-    "packing_strategy": _packing_strategy,
     "padding_free": _padding_free,
     "max_length": _max_length,
     "precompute_ref_log_probs": _precompute_ref_log_probs,
@@ -203,15 +198,27 @@ RULES: dict[str, Callable[[Takeover, Batches, Any], None]] = {
 }
 """These hold for some values or calls, and are refused or named for the others."""
 
+APPLIED_BY_OUR_TRAINER = {"max_length": None, "packing": False, "eval_packing": None, "padding_free": False}
+"""The settings by which TRL would cut or pack first, and the values at which it does not."""
+
 CLASSIFIED = UNRELATED.union(RULES, *APPLIED.values())
 
 
 def judge_settings(takeover: Takeover, batches: Batches) -> None:
     """Refuse, or note, each setting that will not be applied."""
     args = takeover.trainer.args
-    for name, rule in RULES.items():
-        if hasattr(args, name):
-            rule(takeover, batches, getattr(args, name))
+    checks = [
+        partial(rule, takeover, batches, getattr(args, name))
+        for name, rule in RULES.items()
+        if hasattr(args, name)
+    ]
+    refusals = []
+    for check in [*checks, partial(_judge_overrides, takeover)]:
+        try:
+            check()
+        except OptionError as refusal:
+            refusals.append(refusal)
+    _refuse_all(takeover, refusals)
     unknown = [
         field.name
         for field in dataclasses.fields(args)
@@ -222,7 +229,21 @@ def judge_settings(takeover: Takeover, batches: Batches) -> None:
             f"batchspec does not know the settings {', '.join(unknown)}. If one of them acts on the trainer's "
             "collator or sampler, it no longer has any effect."
         )
-    _judge_overrides(takeover)
+
+
+def _refuse_all(takeover: Takeover, refusals: list[OptionError]) -> None:
+    """Each launch takes minutes, so one error lists every setting that must change."""
+    if not refusals:
+        return
+    error = refusals[0]
+    if len(refusals) > 1:
+        lines = "".join(f"\n- {refusal}" for refusal in refusals)
+        error = OptionError(f"{takeover.call} cannot apply {len(refusals)} of the trainer's settings:{lines}")
+    if is_a(takeover.trainer, "SFTTrainer") and any(map(takeover.setting, APPLIED_BY_OUR_TRAINER)):
+        error.add_note(
+            "batchspec.train.SFTTrainer applies max_length, packing, eval_packing and padding_free itself."
+        )
+    raise error
 
 
 def _is_changed(field: dataclasses.Field[object], value: object) -> bool:
@@ -232,14 +253,20 @@ def _is_changed(field: dataclasses.Field[object], value: object) -> bool:
 
 
 def _judge_overrides(takeover: Takeover) -> None:
-    """The user's own methods that batchspec's loaders pass by."""
-    passed_by = []
-    if not is_a(takeover.trainer, *PAIR_TRAINERS):
-        passed_by += ["get_eval_dataloader", "get_test_dataloader", "_get_eval_sampler"]
-    if takeover.sampled:
-        passed_by += ["get_train_dataloader", "_get_train_sampler", "_get_dataloader"]
-    for name in passed_by:
-        if hasattr(takeover.trainer, name) and not is_stock(getattr(takeover.trainer, name)):
-            takeover.notice(
-                f"The trainer's own {name} is no longer called: {takeover.call} makes those batches."
-            )
+    """The user's own methods that batchspec's loaders would pass by."""
+    trainer = takeover.trainer
+
+    def overridden(names: tuple[str, ...]) -> str:
+        return " and ".join(
+            name for name in names if hasattr(trainer, name) and not is_stock(getattr(trainer, name))
+        )
+
+    if not is_a(trainer, *PAIR_TRAINERS) and (names := overridden(EVALUATION_LOADER_METHODS)):
+        takeover.notice(
+            f"The trainer's own {names} is no longer called: {takeover.call} makes those batches."
+        )
+    if takeover.sampled and (names := overridden(TRAINING_LOADER_METHODS)):
+        raise OptionError(
+            f"the trainer's own {names} would no longer be called, since {takeover.call} chooses the batches. Remove "
+            "it, or keep your sampling with use_collator."
+        )

@@ -1,16 +1,22 @@
 """What batchspec knows, and what it has to tell the user, while it takes over a trainer's data path.
 
-Settings, columns and the trainer's collator are each gone through in full. What is not applied ends here, as a
-refusal or as a notice. Nothing touches the trainer until all of them have passed.
+Settings, columns and the trainer's collator are each gone through in full. What is not applied is refused, or
+noted if the model trains the same without it. Nothing touches the trainer until all of them have passed.
 """
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from transformers import Trainer
 
 from batchspec.spec import BatchSpecWarning, OptionError
-from batchspec.train.versions import check_versions
+from batchspec.spec.options.checks import check_flag
+from batchspec.train.upstream.accelerate import check_accelerate
+from batchspec.train.upstream.checks import DATASETS
+from batchspec.train.upstream.trainer import check_trainer
+from batchspec.train.upstream.trl import check_trl
+
+AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 PAIR_TRAINERS = ("DPOTrainer", "KTOTrainer", "RewardTrainer")
 
@@ -37,6 +43,24 @@ def ranks_of(trainer: Trainer) -> Ranks:
     )
 
 
+def sharding_of(trainer: Trainer) -> dict[str, int]:
+    """A sampler's arguments for this process."""
+    ranks = ranks_of(trainer)
+    return {
+        "rank": ranks.rank,
+        "world_size": ranks.world_size,
+        "micro_batches": trainer.args.gradient_accumulation_steps,
+    }
+
+
+def global_batch_size(trainer: Trainer) -> int:
+    """The rows of an optimizer step, on all ranks together."""
+    args = trainer.args
+    return int(
+        args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks_of(trainer).world_size
+    )
+
+
 def is_a(trainer: object, *names: str) -> bool:
     """Whether the trainer is of one of some classes, without importing TRL for it."""
     return any(kind.__name__ in names for kind in type(trainer).__mro__)
@@ -58,27 +82,43 @@ class Takeover:
         notices: What will be named in a warning, unless something is refused.
     """
 
-    def __init__(self, trainer: Trainer, call: str) -> None:
+    def __init__(self, trainer: Trainer, call: str, mixed: bool = False) -> None:
         if not isinstance(trainer, Trainer):
             raise OptionError(
                 f"{type(trainer).__name__} is not a trainer. Pass a Trainer, an SFTTrainer or a DPOTrainer."
             )
-        check_versions("transformers", "accelerate", "datasets")
-        if any(kind.__module__.partition(".")[0] == "trl" for kind in type(trainer).__mro__):
-            check_versions("trl")
-        if is_a(trainer, "Hooks"):
+        check_trainer(trainer)
+        check_accelerate()
+        DATASETS.check()
+        check_trl(trainer)
+        if hasattr(trainer, "batchspec_setup"):
             raise OptionError("this trainer uses batchspec already. Build a new one.")
         if hasattr(trainer.args, "num_generations"):
             raise OptionError(
                 f"{type(trainer).__name__} generates its own batches, so {call} cannot apply to it."
             )
         self.trainer, self.call, self.sampled = trainer, call, call != "use_collator"
-        self.mixed = False
+        self.mixed = mixed
         self.notices: list[str] = []
 
     def setting(self, name: str, default: Any = None) -> Any:
         """A setting that not every trainer, or every version, has."""
         return getattr(self.trainer.args, name, default)
+
+    @property
+    def seed(self) -> int:
+        args = self.trainer.args
+        return int(args.seed if args.data_seed is None else args.data_seed)
+
+    def evaluates_packed(self, given: bool | None, default: bool) -> bool:
+        """Whether a loss alone is evaluated in packed or padding-free batches."""
+        if given is None:
+            return default and self.setting("eval_packing") is not False
+        if check_flag("eval_packing", given, None) and self.trainer.compute_metrics is not None:
+            self.notice(
+                "eval_packing=True does not apply beside compute_metrics, which sees one example in each row."
+            )
+        return given
 
     def notice(self, text: str) -> None:
         if text not in self.notices:

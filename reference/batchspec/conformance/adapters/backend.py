@@ -99,6 +99,9 @@ class Backend:
         return {"steps": [batch.rows() for batch in sampler], "step_lengths": sampler.step_lengths(), **facts}
 
     def packed_steps(self, lengths: list[int], epoch: int = 0, **options: object) -> JsonObject:
+        if "window" in options:
+            steps = list(self.library.StreamSampler(**_CUT_IS_CHOSEN | options).steps(lengths, epoch))
+            return {"steps": [step.rows.rows() for step in steps], "ledger": steps[-1].ledger}
         sampler = self.library.PackedSampler(lengths, **_CUT_IS_CHOSEN | options)
         sampler.set_epoch(epoch)
         return {"steps": [batch.rows() for batch in sampler], "ledger": sampler.ledger}

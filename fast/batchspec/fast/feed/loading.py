@@ -1,18 +1,61 @@
-"""Loading batches onto a device from a store that stays on the host."""
+"""Making batches ahead of training, and bringing them to its device."""
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from batchspec.fast.collation.collator import Collator, as_store
-from batchspec.fast.core.tensors import tensors_in
+from batchspec.fast.core.tensors import move_batch, tensors_in, working_on
 from batchspec.fast.core.threads import map_ahead
 from batchspec.fast.storage.store import Selection, TokenStore
+from batchspec.fast.vision.collators import MeasuredExamples, VisionCollator
 from batchspec.spec.errors import require
 from batchspec.spec.options.checks import check_integer
 from batchspec.spec.shapes import Batch
 
 if TYPE_CHECKING:
     import torch
+    from torch.utils.data import DataLoader
+
+Item = TypeVar("Item")
+
+
+def make_loader(dataset: object, **options: object) -> "DataLoader[Any]":
+    """A ``DataLoader`` that draws nothing from torch's global generator, so that resuming leaves dropout as it was."""
+    torch = require("torch", "torch")
+    generator = torch.Generator().manual_seed(torch.initial_seed())
+    return torch.utils.data.DataLoader(dataset, **{"generator": generator, **options})
+
+
+def read_for(device: "torch.device | None", loader: Iterable[Item]) -> Iterator[Item]:
+    """Iterate over a loader with `device` as the current one. Pinning memory would otherwise touch GPU 0."""
+    device = device or require("torch", "torch").device("cpu")
+    with working_on(device):
+        items = iter(loader)
+    while True:
+        with working_on(device):
+            item = next(items, None)
+        if item is None:
+            return
+        yield item
+
+
+class WorkerLoader:
+    """Iterates over the batches of `batch_sampler`, made by a ``DataLoader`` and then moved to the device."""
+
+    def __init__(
+        self,
+        store: TokenStore | MeasuredExamples,
+        batch_sampler: Iterable[Sequence[Any]],
+        collator: Collator | VisionCollator,
+        device: "torch.device | None",
+        loading: Mapping[str, object],
+    ) -> None:
+        self._loader = make_loader(store, batch_sampler=batch_sampler, collate_fn=collator, **loading)
+        self._device = device
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in read_for(self._device, self._loader):
+            yield batch if self._device is None else move_batch(batch, self._device)
 
 
 class DeviceLoader:
@@ -21,12 +64,14 @@ class DeviceLoader:
     A thread gathers each batch's narrow tokens into pinned memory. They are copied and expanded on a side
     stream while the model works, and the consumer's stream waits for them without the host waiting.
 
+    This is how a `Feed` with ``prefetch`` loads. Use it alone for batches that come from no batchspec sampler.
+
     Args:
         store: A store on the host.
         batch_sampler: A sampler, or any iterable of lists of indices or of rows of pieces. The loader reads
             ahead of training, so pass the consumed position to the sampler's ``state_dict``.
         collator: A text collator.
-        device: "str | torch.device" torch device.
+        device: Any torch device.
         prefetch: How many batches are made ahead.
         fused: As in `TokenStore.to`.
     """
@@ -60,6 +105,9 @@ class DeviceLoader:
         def make(rows: Sequence[Any]) -> tuple[Batch, "torch.cuda.Event | None"]:
             if stream is None:
                 return self._collator(Selection(self._store, rows)), None
+            torch.cuda.set_device(
+                self._device
+            )  # A new thread begins on GPU 0, and would open a context there.
             with torch.cuda.stream(stream):
                 return self._collator(Selection(self._store, rows)), stream.record_event()
 

@@ -1,0 +1,159 @@
+"""The position in the data that a checkpoint holds, and whether a run may go on from it."""
+
+import copy
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput, get_last_checkpoint
+
+from batchspec.fast import Feed, MixedSampler, StreamSampler
+from batchspec.fast.feed.position import digest_examples
+from batchspec.spec import StateError
+from batchspec.spec.shapes import Indexed, JsonObject
+from batchspec.train.trainers.columns import is_stream
+from batchspec.train.trainers.overrides.setup import TakenOver
+
+FILE = "batchspec_state.json"
+FORMAT = 1
+
+_EXAMPLES, _DIGEST = "number of examples", "data set, by its digest"
+_AS_IT_WAS = "Build the run as it was: only the number of ranks may change, with the global batch the same."
+_NEW_DATA = "To train on data that this run has not seen, from its start, set ignore_data_skip=True."
+_LATER_STAGES = (
+    "If you have only added stages that begin at the checkpoint's step or later, set ignore_data_skip=True: the "
+    "mixture then goes on from that step."
+)
+
+
+class CheckpointOverrides(TakenOver):
+    """Saving and resuming. The trainer skips no batch: the feed is put where the checkpoint says."""
+
+    def train(
+        self, resume_from_checkpoint: str | Path | bool | None = None, *arguments: object, **options: object
+    ) -> TrainOutput:
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = (
+                get_last_checkpoint(self.args.output_dir) if Path(self.args.output_dir).is_dir() else None
+            )
+        self.batchspec_feed = copy.copy(self.batchspec_setup.feed)
+        if folder and Path(cast(str, folder)).is_dir():
+            self._resume(Path(cast(str, folder)))
+        try:
+            return super().train(resume_from_checkpoint, *arguments, **options)
+        finally:
+            self.batchspec_feed = self.batchspec_setup.feed
+
+    def start_of_training(self, epoch: int, skipped_batches: int) -> tuple[int, int]:
+        feed = self.batchspec_feed
+        if feed is None:
+            return epoch, skipped_batches
+        return feed.epoch + feed.epoch_is_over, 0
+
+    def before_saving(self, folder: Path) -> None:
+        state: JsonObject = {"format": FORMAT, "run": self._facts}
+        if self.batchspec_feed is not None:
+            state["sampler"] = self.batchspec_feed.state_dict()
+        folder.mkdir(parents=True, exist_ok=True)
+        # The trainer writes this file last. So a checkpoint is whole if it has one, also over an earlier run's.
+        (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+        (folder / FILE).write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
+
+    @cached_property
+    def _facts(self) -> JsonObject:
+        """What must stay the same for a position to mean the same batches. A stream's state has its own digest."""
+        setup = self.batchspec_setup
+        if is_stream(setup.examples):
+            return setup.settings
+        examples = cast(Indexed, setup.examples)
+        facts = setup.settings | {_EXAMPLES: len(examples), _DIGEST: digest_examples(examples)}
+        return {name: value for name, value in facts.items() if name != _DIGEST or value is not None}
+
+    def _resume(self, folder: Path) -> None:
+        progress, feed = _read_json(folder / TRAINER_STATE_NAME), self.batchspec_feed
+        if progress is None:
+            raise StateError(
+                f"{folder} is unfinished: its run ended while saving it. {_whole_one(folder)}", "STEP-3"
+            )
+        if self.args.ignore_data_skip:
+            if feed is not None:
+                _pass_over_position(feed, progress["global_step"])
+        elif (folder / FILE).exists():
+            self._load_position(folder)
+        elif feed is not None:
+            _infer_position(feed, folder, progress)
+
+    def _load_position(self, folder: Path) -> None:
+        state, feed = _read_json(folder / FILE), self.batchspec_feed
+        if state is None or state.get("format") != FORMAT or not isinstance(state.get("run"), dict):
+            raise StateError(
+                f"{folder / FILE} is damaged, or from a later release. Resume from an earlier checkpoint, or upgrade "
+                "batchspec.",
+                "STEP-3",
+            )
+        is_mixture = feed is not None and isinstance(feed.sampler, MixedSampler)
+        for name, value in self._facts.items():
+            if state["run"].get(name) != value:
+                advice = f" {_NEW_DATA}" if name in (_EXAMPLES, _DIGEST) and not is_mixture else ""
+                raise StateError(
+                    f"{folder} is from a run with another {name}: {state['run'].get(name)!r}, and now {value!r}. "
+                    f"{_AS_IT_WAS}{advice}",
+                    "STEP-4",
+                )
+        if feed is None:
+            return
+        try:
+            feed.load_state_dict(state.get("sampler", {}))
+        except StateError as error:
+            reason = str(error).partition(": ")[2].partition(". ")[0]
+            advice = f" {_LATER_STAGES}" if is_mixture else ""
+            raise StateError(f"in {folder}, {reason}. {_AS_IT_WAS}{advice}", error.rule) from None
+
+
+def _go_to(feed: Feed, epoch: int, next_step: int) -> None:
+    feed.load_state_dict(feed.state_dict() | {"epoch": epoch, "next_step": next_step})
+
+
+def _pass_over_position(feed: Feed, global_step: int) -> None:
+    """Under ``ignore_data_skip`` an epoch begins anew. A mixture's stages go by the step, so it goes on from there."""
+    if isinstance(feed.sampler, MixedSampler):
+        _go_to(feed, 0, min(global_step, len(feed)))
+    elif not isinstance(feed.sampler, StreamSampler):
+        feed.set_epoch(global_step // len(feed))
+
+
+def _infer_position(feed: Feed, folder: Path, progress: JsonObject) -> None:
+    """A checkpoint without our file tells only how many steps its epochs had. They had no short last step."""
+    steps = round(progress["global_step"] / progress["epoch"]) if progress.get("epoch") else 0
+    if isinstance(feed.sampler, StreamSampler) or not steps or len(feed) not in (steps, steps + 1):
+        raise StateError(
+            f"{folder} has no {FILE}, and its {steps:,} steps an epoch are not this run's. {_AS_IT_WAS} {_NEW_DATA}",
+            "STEP-4",
+        )
+    if isinstance(feed.sampler, MixedSampler):
+        _go_to(feed, 0, progress["global_step"])
+    else:
+        _go_to(feed, *divmod(progress["global_step"], steps))
+
+
+def _read_json(path: Path) -> JsonObject | None:
+    """None if the file is missing or half written."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def _whole_one(unfinished: Path) -> str:
+    """Names the checkpoint that was finished last. One with a higher number may be an earlier run's."""
+    marks = unfinished.parent.glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
+    whole = [
+        (mark.stat().st_mtime_ns, state["global_step"], mark) for mark in marks if (state := _read_json(mark))
+    ]
+    if not whole:
+        return "There is no whole checkpoint beside it, so start the run anew."
+    return f"Resume from the last whole one, {max(whole)[2].parent}."

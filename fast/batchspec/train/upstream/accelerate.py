@@ -1,0 +1,40 @@
+"""What batchspec uses of accelerate's loaders."""
+
+from collections.abc import Iterable
+
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from batchspec.spec.shapes import Batch, Example
+from batchspec.train.upstream.checks import ACCELERATE
+
+
+def check_accelerate() -> None:
+    ACCELERATE.check(
+        "accelerate.data_loader:prepare_data_loader", "accelerate.data_loader:IterableDatasetShard"
+    )
+
+
+def onto_device(trainer: Trainer, loader: DataLoader[Batch]) -> DataLoader[Batch]:
+    """As for one process: ``accelerator.prepare`` would shard the batches again, or cut a stream's apart."""
+    from accelerate.data_loader import prepare_data_loader
+
+    return prepare_data_loader(
+        loader,
+        trainer.accelerator.device,
+        num_processes=1,
+        process_index=0,
+        put_on_device=True,
+        dispatch_batches=False,
+        non_blocking=trainer.args.accelerator_config.non_blocking,
+    )
+
+
+def share_of_stream(
+    stream: Iterable[Example], batch_size: int, drop_last: bool, rank: int, world_size: int
+) -> Iterable[Example]:
+    """One rank's examples of each step. Every rank reads the whole stream, so all end together."""
+    from accelerate.data_loader import IterableDatasetShard
+
+    share: Iterable[Example] = IterableDatasetShard(stream, batch_size, drop_last, world_size, rank)
+    return share
