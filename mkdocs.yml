@@ -55,6 +55,7 @@ nav:
   - Reference:
       - api.md
       - commands.md
+      - trainer-settings.md
       - benchmarks.md
       - conformance-results.md
       - differences.md

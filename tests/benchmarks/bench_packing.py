@@ -1,6 +1,7 @@
 import tempfile
 import warnings
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,36 @@ def dataset(arguments):
     speedup(f"{len(values):,} tokens, TRL's window of 1,000", same, peer, 35)
     speedup("all at once", whole, peer, 35)
     cost("all at once, over a plain copy", whole, copy, 1.5)
+
+
+def stream(arguments):
+    """From a stream of 100,000 documents to batches of 8 rows of 2,048, against TRL's packing and collator."""
+    import datasets
+    import trl
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    warnings.simplefilter("ignore")
+
+    def documents(count):
+        _, lists = token_lists(lognormal(count, 2048))
+        table = pa.table({"input_ids": lists, "labels": lists})
+        return datasets.Dataset(table, fingerprint="benchmark").to_iterable_dataset()
+
+    def ours(source):
+        feed = fast.Feed(source, fast.StreamSampler(2048, 8), fast.SFTCollator(0))
+        return sum(int(step.targets) for step in feed)
+
+    def theirs(source):
+        rows, collator, targets = iter(trl.pack_dataset(source, 2048)), DataCollatorForLanguageModeling(0), 0
+        while examples := list(islice(rows, 8)):
+            targets += int((collator(examples)["labels"] != -100).sum())
+        return targets
+
+    small, large = documents(10_000), documents(100_000)
+    assert ours(small) == theirs(small)
+    speedup("to batches", *best_times(partial(ours, large), partial(theirs, large), rounds=2), 10)
+    peaks = [peak_bytes(partial(ours, source)) for source in (small, large)]
+    report("memory for ten times the documents", peaks[1] / peaks[0], detail=f"{peaks[1] / 2**20:.1f} MiB")
 
 
 def histograms(arguments):
@@ -138,4 +169,4 @@ def startup(arguments):
     report("batchspec --help", helping, " s")
 
 
-BENCHMARKS = [planning, dataset, histograms, tight, tight_memory, balance, startup]
+BENCHMARKS = [planning, dataset, stream, histograms, tight, tight_memory, balance, startup]

@@ -208,4 +208,3 @@ if __name__ == "__main__":
     if torch.distributed.get_rank() == 1:
         torch.save(found, Path(path, "results.pt"))
     torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
