@@ -78,3 +78,34 @@ def test_refusals(cli, tmp_path, sources, arguments, words):
     result = cli("mix", *sources, *RUN, *arguments, "--output", tmp_path / "mixed")
     assert (result.code, words in result.err) == (2, True), result.err
     assert not (tmp_path / "mixed").exists()
+
+
+def test_no_default_parts_an_answer_from_its_question(cli, tmp_path):
+    chat = {"input_ids": list(range(84)), "completion_mask": [0] * 78 + [1] * 6}
+    chats = write_jsonl(
+        tmp_path / "chats.jsonl", [{"input_ids": [1, 2], "completion_mask": [0, 1]}, chat, chat]
+    )
+    mix = [
+        "mix",
+        f"chat={chats}",
+        "--weights",
+        "chat=1",
+        "--max-length",
+        76,
+        "--rows-per-step",
+        3,
+        "--steps",
+        1,
+    ]
+    decompose = ["decompose", chats, "--min-length", 4, "--max-length", 64, "--tokens-per-step", 64]
+    output = ["--output", tmp_path / "out", "--overwrite", "--json"]
+    for command, way_on in ((decompose, ["--divide-prompts"]), (mix, ["--strategy", "bfd_split"])):
+        result = cli(*command, *output)
+        assert (result.code, "MIX-11: document 1" in result.err, " ".join(way_on) in result.err) == (
+            2,
+            True,
+            True,
+        )
+        assert cli(*command, *output, *way_on).code == 0
+    assert json.loads(cli(*mix, *output, "--strategy", "bfd").out)["ledger"]["untrainable"] == 2
+    assert data.read_manifest(tmp_path / "out")["ledger"]["untrainable"] == 2

@@ -103,13 +103,21 @@ def test_text_gets_the_end_token(cli, tmp_path, output):
 
 
 def test_nothing_is_replaced_without_overwrite(cli, source, output):
-    cli("pack", source, "--max-length", 2, "--output", output)
+    cli("pack", source, "--max-length", 2, "--overlong", "cut", "--output", output)
     earlier = output.read_bytes()
     result = cli("pack", source, "--max-length", 4, "--output", output)
     assert (result.code, output.read_bytes()) == (2, earlier)
     assert "--overwrite" in result.err
     assert cli("pack", source, "--max-length", 4, "--output", output, "--overwrite").code == 0
     assert len(pq.read_table(output)) == 3
+
+
+@pytest.mark.parametrize("window", [[], ["--window", 1]])
+def test_a_large_cut_must_be_chosen(cli, source, output, window):
+    result = cli("pack", source, "--max-length", 2, "--output", output, *window)
+    assert (result.code, output.exists()) == (2, False)
+    assert "STEP-10: --max-length 2 would cut 4 of 11 tokens" in result.err
+    assert "--strategy bfd_split" in result.err
 
 
 def test_an_empty_input_gives_no_rows(cli, tmp_path, output):

@@ -83,3 +83,10 @@ plant(
     "MIX-8", "resumes a mixture at its start", "mixed_resume", ignoring(stop=0), mixed_steps=right.mixed_steps
 )
 plant("MIX-10", "fills buckets without the weights", "dd_mixed_steps", ignoring(weights=None))
+plant(
+    "MIX-11",
+    "divides chats",
+    "feed_mixture",
+    lambda c, d, o: c(strategy="bfd_split"),
+    refuses_bad_input=True,
+)

@@ -1,8 +1,8 @@
 """Running one check."""
 
-from batchspec.conformance.runner import CASES, Run
+from batchspec.conformance.runner import CASES, CheckRun
 
 
 def result_of(adapter, check):
-    run = Run(adapter, "safe", None, 0, CASES)
+    run = CheckRun(adapter, "safe", None, 0, CASES)
     return run.result(run.checks[check])

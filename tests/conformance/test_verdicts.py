@@ -2,7 +2,7 @@ import pytest
 
 from batchspec import conformance
 from batchspec.conformance.catalog import checks
-from batchspec.conformance.runner import CASES, Run
+from batchspec.conformance.runner import CASES, CheckRun
 from batchspec.spec import rules
 from tests.conformance import others, planted_mixing  # noqa: F401 (it plants its faults)
 from tests.conformance.planted_plans import FAULTS
@@ -13,7 +13,7 @@ from tests.conformance.trainers.page import PAGE, fault_heading, paragraph
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught_under_its_rule(name):
     rule, adapter = FAULTS[name]
-    run = Run(adapter, "safe", None, 0, CASES)
+    run = CheckRun(adapter, "safe", None, 0, CASES)
     results = (run.result(check) for check in run.checks.values() if check.rule == rule)
     failure = next(result for result in results if result.status == "failed")
     assert "the adapter raised" not in failure.message or "crash" in name or name == "adds arrays"
@@ -84,7 +84,7 @@ def test_the_results_page_has_every_fault_of_a_profile(name):
 
 def test_failures_are_shrunk():
     def failing(name, check):
-        run = Run(FAULTS[name][1], "safe", None, 0, CASES)
+        run = CheckRun(FAULTS[name][1], "safe", None, 0, CASES)
         return run.result(run.checks[check]).case
 
     assert failing("one token too many", "PACK-1/bfd") == {"input": [[1, 2]], "options": {"max_length": 1}}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from batchspec import conformance
-from batchspec.conformance.runner import CASES, Run
+from batchspec.conformance.runner import CASES, CheckRun
 from batchspec.spec.contract import vector_files
 from tests.conformance import designs
 from tests.conformance.planted import FAULTS
@@ -137,7 +137,7 @@ def test_a_report_leads_with_harm_and_groups_by_cause():
 
 
 def statuses(adapter, *checks):
-    run = Run(adapter, "safe", None, 0, CASES)
+    run = CheckRun(adapter, "safe", None, 0, CASES)
     return [run.result(run.checks[check]).status for check in checks]
 
 
@@ -178,7 +178,7 @@ def test_an_adapters_words_stay_text():
 def test_a_file_from_before_the_broad_checks_covers_their_failures_of_a_known_cause(tmp_path):
     def status(file, adapter):
         (tmp_path / "known.json").write_text(json.dumps(file))
-        run = Run(adapter, "safe", tmp_path / "known.json", 0, CASES)
+        run = CheckRun(adapter, "safe", tmp_path / "known.json", 0, CASES)
         return run.result(run.checks["COLL-11/rewards-combined"]).status
 
     file = {"format": 1, "known_failures": [{"check": "COLL-11/reward-pair"}]}

@@ -28,6 +28,10 @@ def decompose(
     cycles: Annotated[int, Option(help="For the picture: how many times the curriculum runs.")] = 1,
     plot: flags.Plot = None,
     output: Annotated[Path | None, Option(help="A folder to write a data set for each bucket into.")] = None,
+    divide_prompts: Annotated[
+        bool,
+        Option("--divide-prompts", help="Write the buckets even if that parts targets from their prompt."),
+    ] = False,
     kind: flags.Format = None,
     shard_tokens: flags.ShardTokens = None,
     overwrite: flags.Overwrite = False,
@@ -35,7 +39,9 @@ def decompose(
 ) -> None:
     """Show what Dataset Decomposition makes of a corpus, and perhaps write its buckets."""
     settings: JsonObject = {"min_length": min_length, "max_length": max_length, "curriculum": curriculum}
-    options = DDOptions(tokens_per_step=tokens_per_step, cycles=cycles, **settings)
+    options = DDOptions(
+        tokens_per_step=tokens_per_step, cycles=cycles, divide_prompts=divide_prompts, **settings
+    )
 
     from batchspec.data.jobs.decompose import decompose_corpus
     from batchspec.data.jobs.plots import check_plot, plot_buckets

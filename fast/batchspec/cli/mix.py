@@ -33,7 +33,7 @@ def mix(
     max_length: flags.MaxLength,
     rows_per_step: Annotated[int, Option(help="The rows of an optimizer step, on all ranks together.")],
     steps: Annotated[int, Option(help="The optimizer steps of the run.")],
-    strategy: flags.Strategy = "bfd_split",
+    strategy: flags.OptionalStrategy = None,
     truncation_mode: flags.TruncationMode = "keep_start",
     overlong: flags.Overlong = "cut",
     max_passes: Annotated[float | None, Option(help="Refuse more passes than this over any source.")] = None,
@@ -45,13 +45,16 @@ def mix(
     overwrite: flags.Overwrite = False,
     json: flags.Json = False,
 ) -> None:
-    """Show what a run takes from each source of a mixture, and perhaps write its rows."""
+    """Show what a run takes from each source of a mixture, and perhaps write its rows.
+
+    By default, bfd_split divides long documents. To divide or cut one that has a prompt, name --strategy.
+    """
     inputs, stages = _read_sources(sources), [_read_stage(stage) for stage in weights]
     options: JsonObject = {
         "max_length": max_length,
         "rows_per_step": rows_per_step,
         "steps": steps,
-        "strategy": strategy,
+        "strategy": "bfd_split" if strategy is None else strategy,
         "truncation_mode": truncation_mode,
         "overlong": overlong,
         "seed": seed,
@@ -60,24 +63,25 @@ def mix(
     read_stages(stages, list(inputs), max_length, steps)
     read_max_passes(max_passes)
 
-    from batchspec.data.jobs.mix import describe_sources, write_mixture
+    from batchspec.data.jobs.mix import describe_sources, plan_mixture, write_mixture
     from batchspec.data.jobs.plots import check_plot, plot_mixture
     from batchspec.data.jobs.shards import choose_target
-    from batchspec.fast import MixedSampler
 
     if plot is not None:
         check_plot(plot)
     target = None if output is None else choose_target(output, kind, shard_tokens, overwrite)
     with reading.open_each(list(inputs.values()), target) as jobs:
-        lengths = {name: next(job.measure())[1] for name, job in zip(inputs, jobs)}
-        sampler = MixedSampler(lengths, stages, max_passes=max_passes, **options)
+        run = plan_mixture(
+            dict(zip(inputs, jobs)), stages, max_passes, options, may_divide=strategy is not None
+        )
+        sampler = run.sampler
         if target is not None:
-            write_mixture(jobs, sampler, options, target)
+            write_mixture(jobs, run, options, target)
     if plot is not None:
         plot_mixture(plot, sampler)
 
     described = describe_sources(sampler)
-    ledger = sampler.ledger + Ledger(bad_rows=sum(job.corpus.bad_rows for job in jobs))
+    ledger = run.ledger + Ledger(bad_rows=sum(job.corpus.bad_rows for job in jobs))
     if json:
         reports = {name: described[name] | job.notes() for name, job in zip(inputs, jobs)}
         show_json(
@@ -93,6 +97,8 @@ def mix(
             say(
                 f"Long documents lose {ledger.dropped[reason]:,} tokens. To keep them, use --strategy bfd_split."
             )
+    if ledger.untrainable:
+        say(f"{ledger.untrainable:,} documents have no target, counted once for each pass.")
     if ledger.bad_rows:
         say(f"{ledger.bad_rows:,} bad rows were skipped.")
     for name, job in zip(inputs, jobs):

@@ -51,6 +51,7 @@ _MEANING: dict[str, Invariant] = {
     "plan_prefixes": prefixes.sound,
     "render_chat": chats.sound,
     "mixed_steps": mixing.sound,
+    "feed_mixture": mixing.keeps_plain_text,
     "mixed_resume": resuming.resumes,
     "dd_mixed_steps": mixing.sound_buckets,
 }

@@ -35,7 +35,7 @@ CASES = 25
 _LONGEST_SNIPPET = 2000
 
 
-class Run:
+class CheckRun:
     """An adapter's checks at one level."""
 
     def __init__(
@@ -115,7 +115,7 @@ def check(
         seed: It decides the search.
         cases: How many inputs are drawn for each scenario.
     """
-    run = Run(adapter, level, known_failures, seed, cases)
+    run = CheckRun(adapter, level, known_failures, seed, cases)
     results = [run.result(each) for each in run.checks.values()]
     unsupported = {result.check for result in results if result.status in NOT_RUN}
     stale = [name for name in run.known if name in unsupported or name not in checks("exact")]
@@ -126,7 +126,7 @@ def check(
 
 def reproduce(adapter: object, check: str, case: JsonObject | None = None, *, level: str = "safe") -> None:
     """Run one check, beginning with `case`. Raises AssertionError unless it passes."""
-    run = Run(adapter, level, None, 0, CASES)
+    run = CheckRun(adapter, level, None, 0, CASES)
     result = run.result(run.checks[check_choice("check", check, run.checks, None)], case)
     if result.status != PASSED:
         raise AssertionError(str(result))
@@ -146,7 +146,7 @@ def parametrize_with_checks(
     expected failure, and one more test fails if nothing was supported.
     """
     pytest = require("pytest", "conformance")
-    run = Run(adapter, level, known_failures, seed, cases)
+    run = CheckRun(adapter, level, known_failures, seed, cases)
 
     def one(each: Check) -> None:
         result = run.result(each)

@@ -10,7 +10,7 @@ from batchspec.spec.errors import (
     StateError,
     UntrainableError,
 )
-from batchspec.spec.results import Averages, BucketShare, Ledger, Piece, Plan, Rows, SourceUsage
+from batchspec.spec.results import Averages, BucketShare, Ledger, Piece, SourceUsage
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -23,8 +23,6 @@ __all__ = [
     "MissingExtraError",
     "OptionError",
     "Piece",
-    "Plan",
-    "Rows",
     "Rule",
     "SourceUsage",
     "StateError",

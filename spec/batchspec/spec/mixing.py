@@ -1,6 +1,7 @@
-"""The words of the refusals and the warning of the MIX rules."""
+"""The words of the refusals and the warning of the MIX rules, and the limit of MIX-10."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -46,7 +47,9 @@ def too_many_passes(passes: Mapping[str, Fraction], max_passes: object) -> Optio
 
 def one_epoch(epoch: int) -> OptionError:
     return OptionError(
-        f"a mixed run is one epoch, so there is no epoch {epoch}. To train for longer, raise steps.", "MIX-8"
+        f"a mixed run is one epoch, so there is no epoch {epoch}. To train for longer, raise steps. "
+        "In Lightning, set max_epochs=1.",
+        "MIX-8",
     )
 
 
@@ -80,24 +83,55 @@ def weights_without_sources() -> OptionError:
     return OptionError("weights need sources. Pass lengths as a dict from names to lengths.", "MIX-1")
 
 
-def weights_not_held(shares: Sequence[BucketShare]) -> BatchSpecWarning:
+def prompt_parted_by_mixing(document: str, max_length: int, as_flags: bool = False) -> OptionError:
+    """`document` says which one."""
+    cut, divide = (
+        ("--strategy bfd", "--strategy bfd_split") if as_flags else ("strategy='bfd'", "strategy='bfd_split'")
+    )
+    return OptionError(
+        f"{document} has a prompt and more than {max_length:,} tokens. A mixture divides long documents, so targets "
+        f"would be trained without their prompt. Use longer rows, or {cut}, which cuts as fine-tuning does. "
+        f"To divide them anyway, name {divide}.",
+        "MIX-11",
+    )
+
+
+def prompt_parted_by_decomposition(document: int, as_flags: bool = False) -> OptionError:
+    divide = "--divide-prompts" if as_flags else "divide_prompts=True"
+    return OptionError(
+        f"document {document} has a prompt, and Dataset Decomposition would divide it, so targets would be trained "
+        f"without their prompt. Pack such data instead. To divide it anyway, pass {divide}.",
+        "MIX-11",
+    )
+
+
+def check_weights_held(shares: Sequence[BucketShare], fill_in: bool) -> None:
+    """MIX-10: refuse, or warn of, sources that have too few pieces for their weight."""
+    if all(share.given >= share.wanted for share in shares):
+        return
+    given, wanted = Counter[str](), Counter[str]()
+    for share in shares:
+        given[share.source] += share.given
+        wanted[share.source] += share.wanted
     short = [
         f"source {share.source!r} has {share.given} of the {share.wanted} tokens wanted at length {share.length}"
         for share in shares
         if share.given < share.wanted
     ]
-    given, wanted = Counter[str](), Counter[str]()
-    for share in shares:
-        given[share.source] += share.given
-        wanted[share.source] += share.wanted
     overall = [
         f"{name!r} gets {given[name] / given.total():.1%} for {wanted[name] / given.total():.1%}"
         for name in sorted(given, key=lambda name: given[name] - wanted[name])
     ]
-    return BatchSpecWarning(
-        f"MIX-10: the weights cannot hold in every bucket: {_some(short)}. Other sources fill in, as "
-        f"sampler.bucket_shares lists. Of all tokens, {_some(overall)}. To hold the weights, take fewer tokens "
-        "with token_budget or mixture."
+    words = (
+        f"the weights cannot hold in every bucket: {_some(short)}. Of all tokens, {_some(overall)}. "
+        "To hold the weights, take fewer tokens with token_budget or mixture."
+    )
+    if not fill_in and any(10 * given[name] < 9 * wanted[name] for name in wanted):
+        raise OptionError(f"{words} To let other sources fill in, pass fill_in=True.", "MIX-10")
+    warnings.warn(
+        f"MIX-10: {words} Other sources fill in, as sampler.bucket_shares lists.",
+        BatchSpecWarning,
+        stacklevel=3,
     )
 
 

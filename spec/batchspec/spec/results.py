@@ -1,8 +1,8 @@
 """The result types that the back ends share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from batchspec.spec.shapes import JsonObject
 
@@ -126,26 +126,3 @@ class BucketShare(NamedTuple):
     source: str
     wanted: int
     given: int
-
-
-class Rows(Protocol):
-    """Rows of pieces. They index, iterate and compare like the list that `rows` returns."""
-
-    def __len__(self) -> int: ...
-
-    def __iter__(self) -> Iterator[list[Piece]]: ...
-
-    def rows(self) -> list[list[Piece]]:
-        """Every row, as a list of ``(document, start, length)``."""
-
-
-class Plan(Rows, Protocol):
-    """Rows that were planned from lengths alone, and the count of what they leave out."""
-
-    @property
-    def ledger(self) -> Ledger:
-        """Where every token of the input goes."""
-
-    @property
-    def lower_bound(self) -> int:
-        """A number of rows that no packing of these pieces can go below."""

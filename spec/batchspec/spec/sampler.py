@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 from batchspec.spec import mixing
@@ -25,7 +26,7 @@ SCHEDULE, PIECES, ROWS, DOCUMENTS = 1, 2, 3, 4
 SOURCE_ROWS, SOURCE_DOCUMENTS, SOURCE_PIECES, STEP_ROWS = 5, 6, 7, 8
 WINDOW_ROWS = 9
 
-Step = TypeVar("Step")
+Share = TypeVar("Share")
 Options = TypeVar("Options", PackedOptions, DDOptions, MixedOptions)
 
 
@@ -62,7 +63,7 @@ class Sharded:
             )
 
 
-class Sampler(Sharded, ABC, Generic[Step, Options]):
+class Sampler(Sharded, ABC, Generic[Share, Options]):
     """The base of the samplers.
 
     Attributes:
@@ -79,9 +80,10 @@ class Sampler(Sharded, ABC, Generic[Step, Options]):
         self._position = 0  # The batches of this epoch that were yielded.
         self._resuming = False
         self._asked_epoch: int | None = None  # The epoch that set_epoch chose, if a state was loaded over it.
+        self._under_lightning: bool | None = None  # Known once an epoch is set.
 
     @abstractmethod
-    def _share(self, step: int, part: int, parts: int) -> Step:
+    def _share(self, step: int, part: int, parts: int) -> Share:
         """One of equal, adjacent parts of a global step's rows."""
 
     @abstractmethod
@@ -98,6 +100,20 @@ class Sampler(Sharded, ABC, Generic[Step, Options]):
         """The most tokens in a row."""
         return self._options.max_length
 
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Where Lightning looks for the ``set_epoch`` of a batch sampler."""
+        return SimpleNamespace(set_epoch=self._set_epoch_from_lightning)
+
+    def _set_epoch_from_lightning(self, epoch: int) -> None:
+        # accelerate comes here too, but only after it has called set_epoch.
+        if self._under_lightning is None:
+            self._under_lightning = True
+            # Workers may have begun this pass. In another order, it would repeat some rows and lose others.
+            if self._position:
+                return
+        self.set_epoch(epoch)
+
     def _check_tokens_per_step(self, tokens: int, longest: int) -> None:
         """`longest` is the longest length that has a step, and so the fewest rows."""
         multiple = math.lcm(longest * self.world_size * self.micro_batches, self.max_length)
@@ -109,7 +125,7 @@ class Sampler(Sharded, ABC, Generic[Step, Options]):
             return self.num_steps
         return check_integer("steps", steps, "MIX-9", low=0, high=self.num_steps)
 
-    def step(self, k: int) -> Step:
+    def step(self, k: int) -> Share:
         """This rank's rows at optimizer step `k` of the current epoch. It does not move the position."""
         k = check_integer("step", k, "STEP-1", low=0, high=self.num_steps - 1)
         return self._share(k, self._checked_rank(), self.world_size)
@@ -122,7 +138,7 @@ class Sampler(Sharded, ABC, Generic[Step, Options]):
         """The batches of an epoch: `num_steps` times the micro-batches."""
         return self.num_steps * self.micro_batches
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[Share]:
         """The epoch's batches: from a position that was just loaded, and otherwise from the start."""
         if not self._resuming:
             self._position = 0
@@ -130,7 +146,7 @@ class Sampler(Sharded, ABC, Generic[Step, Options]):
                 self.set_epoch(self._asked_epoch)
         return self._batches()
 
-    def _batches(self) -> Iterator[Step]:
+    def _batches(self) -> Iterator[Share]:
         # A DataLoader makes iterators that it never starts, so a loaded position is spent only here.
         first, self._resuming = self._position if self._resuming else 0, False
         for position in range(first, len(self)):
@@ -142,7 +158,7 @@ class Sampler(Sharded, ABC, Generic[Step, Options]):
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. For the current epoch, the position stays."""
         epoch = check_integer("epoch", epoch, "STEP-2", low=0)
-        self._asked_epoch = None
+        self._asked_epoch, self._under_lightning = None, bool(self._under_lightning)
         if epoch != self.epoch:
             self.epoch, self._position, self._resuming = epoch, 0, False
 
@@ -153,14 +169,17 @@ class Sampler(Sharded, ABC, Generic[Step, Options]):
             next_step: The steps of this epoch that training has consumed. A plain DataLoader with workers
                 reads ahead of training, so pass it there. By default, what iteration has yielded.
         """
-        micro_batch = 0
+        epoch, micro_batch = self.epoch, 0
         if next_step is None:
             next_step, micro_batch = divmod(self._position, self.micro_batches)
+            if self._under_lightning and next_step == self.num_steps:
+                # When Lightning resumes, its workers fetch the next epoch's first batches before it sets that epoch.
+                epoch, next_step = epoch + 1, 0
         next_step = check_integer("next_step", next_step, "STEP-3", low=0, high=self.num_steps)
         state = {
             "format": STATE_FORMAT,
             "fingerprint": self._fingerprint,
-            "epoch": self.epoch,
+            "epoch": epoch,
             "next_step": next_step,
         }
         if micro_batch:
@@ -210,13 +229,14 @@ class Sampler(Sharded, ABC, Generic[Step, Options]):
         return fingerprint(self._options, self._length_bytes())
 
 
-class SingleRunSampler(Sampler[Step, MixedOptions]):
+class SingleRunSampler(Sampler[Share, MixedOptions]):
     """The base of the mixed samplers, whose one epoch is the whole run (MIX-8)."""
 
     def __init__(self, options: MixedOptions, rank: int, world_size: int, micro_batches: int) -> None:
         super().__init__(options, rank, world_size, micro_batches)
         self._check_rows_per_step(options.rows_per_step)
         self.num_steps = options.steps
+        self._under_lightning = False  # Its end is not the start of another epoch.
 
     @property
     def stages(self) -> list[tuple[int, dict[str, float]]]:

@@ -135,6 +135,7 @@ def test_all_columns_agree_and_the_chosen_end_is_kept(backend, case):
     for example, ids in zip(examples, numbered([len(example["input_ids"]) for example in examples])):
         example |= {"input_ids": ids, "labels": [i + 1000 for i in ids], "kind": [-i for i in ids]}
         example["completion_mask"] = [i % 2 for i in ids]
+        example.pop("weight", None)
     options |= {"pad_token_id": 0, "extra_columns": ["kind"], "untrainable": "keep"}
     batch, ledger = outcome(backend.SFTCollator(**options), "__call__", examples)
     ids = np.array(batch["input_ids"])

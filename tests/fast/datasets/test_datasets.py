@@ -19,7 +19,7 @@ STRATEGIES = ["bfd", "bfd_split", "wrapped"]
 
 def make(lengths):
     ids = numbered(lengths)
-    return datasets.Dataset.from_dict({"input_ids": ids, "weight": [[i / 2 for i in row] for row in ids]})
+    return datasets.Dataset.from_dict({"input_ids": ids, "score": [[i / 2 for i in row] for row in ids]})
 
 
 @quick_with(40)
@@ -56,7 +56,7 @@ def test_a_stream_equals_trl_at_their_default_window(strategy):
 def test_a_stream_keeps_its_format_pickles_and_warns_once():
     stream = make([5, 5, 5]).to_iterable_dataset().with_format("torch")
     packed = fast.pack_dataset(stream, 4, map_kwargs={"batch_size": 1})
-    assert packed.column_names == ["input_ids", "weight", "seq_lengths"]
+    assert packed.column_names == ["input_ids", "score", "seq_lengths"]
     with pytest.warns(BatchSpecWarning) as caught:
         rows = list(packed)
     assert len(caught) == 1
@@ -97,8 +97,8 @@ def test_the_format_is_kept():
 
 
 def test_selected_rows_with_a_column_added_after():
-    source = make([1, 2, 3]).select([2, 0]).add_column("mask", [[1, 0, 1], [0]])
-    assert fast.pack_dataset(source, 4)["mask"][:] == [[1, 0, 1, 0]]
+    source = make([1, 2, 3]).select([2, 0]).add_column("completion_mask", [[1, 0, 1], [0]])
+    assert fast.pack_dataset(source, 4)["completion_mask"][:] == [[1, 0, 1, 0]]
 
 
 def test_shuffled_rows_and_a_broken_row_that_was_filtered_out():
@@ -109,8 +109,10 @@ def test_shuffled_rows_and_a_broken_row_that_was_filtered_out():
 
 
 def test_list_beside_large_list():
-    table = pa.table({"input_ids": [[1], [2]], "mask": pa.array([[0], [1]], pa.large_list(pa.int8()))})
-    assert fast.pack_dataset(datasets.Dataset(table), 4)[0]["mask"] == [0, 1]
+    table = pa.table(
+        {"input_ids": [[1], [2]], "completion_mask": pa.array([[0], [1]], pa.large_list(pa.int8()))}
+    )
+    assert fast.pack_dataset(datasets.Dataset(table), 4)[0]["completion_mask"] == [0, 1]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -137,7 +139,7 @@ def test_more_than_two_to_the_31_tokens():
 def test_a_cache_file_and_removed_columns(tmp_path):
     path = str(tmp_path / "packed.arrow")
     packed = fast.pack_dataset(
-        make([3, 1]), 4, map_kwargs={"cache_file_name": path, "remove_columns": "weight"}
+        make([3, 1]), 4, map_kwargs={"cache_file_name": path, "remove_columns": "score"}
     )
     assert packed.cache_files == [{"filename": path}]
     assert packed.to_dict() == {"input_ids": [[1, 2, 3, 4]], "seq_lengths": [[3, 1]]}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchspec import fast, reference
-from batchspec.spec import BatchSpecError, BucketShare, SourceUsage, StateError
+from batchspec.spec import BatchSpecError, BucketShare, OptionError, SourceUsage, StateError
 from batchspec.spec.options.decomposition import CURRICULA, PRESETS
 from tests.helpers import warnings_of
 
@@ -28,6 +28,7 @@ def mixtures(draw):
         "cycles": draw(st.integers(1, 3)),
         "next_token": draw(st.booleans()),
         "seed": draw(st.integers(0, 3)),
+        "fill_in": draw(st.sampled_from([True, True, False])),
         **RANGE,
     }
 
@@ -94,9 +95,12 @@ def test_the_weights_hold_in_every_bucket_after_every_step_of_the_papers_runs(mi
         assert np.abs(pieces[length] - shares * pieces[length].sum()).max() <= 2
 
 
-def test_a_warning_says_where_the_weights_cannot_hold(backend):
+def test_a_refusal_or_a_warning_says_where_the_weights_cannot_hold(backend):
     sources = {"chat": [2] * 8, "web": [6] * 8}
     options = {"min_length": 2, "max_length": 4, "weights": {"chat": 1, "web": 1}}
+    with pytest.raises(OptionError, match=r"'chat' gets 25.0% for 50.0%.* fill_in=True"):
+        backend.DDSampler(sources, 8, **options)
+    options["fill_in"] = True
     [warning] = warnings_of(partial(backend.DDSampler, sources, 8, **options))
     assert "MIX-10" in warning
     assert "source 'chat' has 0 of the 16 tokens wanted at length 4." in warning
@@ -108,7 +112,7 @@ def test_a_warning_says_where_the_weights_cannot_hold(backend):
 
 
 def test_resuming_at_every_step_on_other_ranks(backend):
-    options = {"weights": {"chat": 1, "code": 2, "web": 3}, "cycles": 2, **RANGE}
+    options = {"weights": {"chat": 1, "code": 2, "web": 3}, "cycles": 2, "fill_in": True, **RANGE}
     sampler = backend.DDSampler(SMALL, 16, **options)
     sampler.set_epoch(1)
     whole = [step.rows() for step in sampler]
@@ -121,10 +125,10 @@ def test_resuming_at_every_step_on_other_ranks(backend):
 
 def test_a_state_from_other_sources_or_weights_is_refused(backend):
     joined = [length for lengths in SMALL.values() for length in lengths]
-    state = backend.DDSampler(SMALL, 16, weights={"code": 1, "web": 1}, **RANGE).state_dict()
+    state = backend.DDSampler(SMALL, 16, weights={"code": 1, "web": 1}, fill_in=True, **RANGE).state_dict()
     for lengths, weights in [(SMALL, {"code": 1, "web": 2}), (SMALL, None), (joined, None)]:
         with pytest.raises(StateError, match="STEP-4"):
-            backend.DDSampler(lengths, 16, weights=weights, **RANGE).load_state_dict(state)
+            backend.DDSampler(lengths, 16, weights=weights, fill_in=True, **RANGE).load_state_dict(state)
 
 
 def test_lengths_without_a_name_are_one_source(backend):

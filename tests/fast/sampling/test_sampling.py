@@ -27,7 +27,8 @@ def kind(request):
 
 def make(backend, kind, lengths=LENGTHS, epoch=0, **options):
     sampler = getattr(backend, kind)(lengths, **{**KINDS[kind], **options})
-    sampler.set_epoch(epoch)
+    if epoch:
+        sampler.set_epoch(epoch)
     return sampler
 
 
@@ -174,6 +175,38 @@ def test_a_snapshot_from_before_the_end_of_an_epoch_leads_into_the_next(kind, ev
     second.load_state_dict(first.state_dict())
     second.batch_sampler.set_epoch(2)
     assert ids(second) == ids(loader(kind, DataLoader, 0, epoch=2))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("ended", [False, True])
+def test_epochs_and_resuming_in_the_order_of_lightnings_calls(kind, workers, ended):
+    """It makes its first iterator before it sets an epoch, and does that through ``batch_sampler.sampler``."""
+    first, second = (loader(kind, StatefulDataLoader, workers) for _ in range(2))
+    batches = iter(first)
+    first.batch_sampler.sampler.set_epoch(0)
+    seen = ids(batches if ended else islice(batches, len(first)))
+    second.load_state_dict(first.state_dict())
+    batches = iter(second)
+    second.batch_sampler.sampler.set_epoch(1)
+    seen += ids(batches)
+    second.batch_sampler.sampler.set_epoch(2)
+    seen += ids(second)
+    assert seen == [batch for epoch in range(3) for batch in ids(loader(kind, DataLoader, 0, epoch))]
+
+
+def test_a_pass_that_workers_began_before_lightning_set_its_epoch_is_whole(kind):
+    resumed = loader(kind, StatefulDataLoader, 1)
+    batches = iter(resumed)
+    resumed.batch_sampler.sampler.set_epoch(3)
+    assert ids(batches) == ids(loader(kind, DataLoader, 0))
+
+
+def test_a_mixture_does_not_start_again_under_lightning(backend):
+    sampler = backend.MixedSampler({"web": LENGTHS}, {"web": 1}, 4, 2, steps=3)
+    sampler.sampler.set_epoch(0)
+    assert len(list(sampler)) == sampler.state_dict()["next_step"] == 3
+    with pytest.raises(OptionError, match="max_epochs=1"):
+        sampler.sampler.set_epoch(1)
 
 
 def test_the_advice_for_ranks_that_do_not_divide_a_step_lets_a_state_load(backend):

@@ -86,7 +86,7 @@ def test_a_null_is_found_among_other_types():
 
 def test_a_column_with_no_meaning_when_absent_must_be_in_all():
     stores = [
-        fast.TokenStore.from_examples([{"input_ids": [1, 2]} | more]) for more in ({}, {"kind": [0, 1]})
+        fast.TokenStore.from_examples([{"input_ids": [1, 2]} | more]) for more in ({}, {"kind": [0, 2]})
     ]
     store = fast.TokenStore.concatenate(stores)
     assert fast.SFTCollator(0).gather(store, [0, 1])["input_ids"].shape == (2, 2)

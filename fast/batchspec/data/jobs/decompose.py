@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from batchspec.data.jobs.job import Job
+from batchspec.data.jobs.prompts import find_prompt
 from batchspec.data.jobs.shards import Target
 from batchspec.data.readers.shapes import WEIGHT
 from batchspec.fast import average_lengths, decompose, plan_packing
 from batchspec.fast.core.rows import take_rows
 from batchspec.fast.kernels import Ints
-from batchspec.fast.planning.decomposition import account
+from batchspec.fast.planning.decomposition import account, divided
+from batchspec.spec import mixing
 from batchspec.spec.options.decomposition import DDOptions, bucket_lengths
 from batchspec.spec.shapes import JsonObject
 
@@ -55,6 +57,9 @@ def decompose_corpus(job: Job, options: DDOptions, target: Target | None) -> tup
     [(_, lengths, _)] = job.measure()
     report = describe_buckets(lengths, options)
     if target is not None:
+        document = None if options.divide_prompts else find_prompt(job, divided(lengths, options))
+        if document is not None:
+            raise mixing.prompt_parted_by_decomposition(document, as_flags=True)
         ends = {"min_length": options.min_length, "max_length": options.max_length}
         plan = decompose(lengths, min_length=options.min_length, max_length=options.max_length)
         sizes = [bucket["length"] for bucket in report["buckets"] if bucket["pieces"]]

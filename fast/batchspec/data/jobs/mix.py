@@ -1,12 +1,50 @@
 """What a mixture takes from each source, and writing its rows."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from batchspec.data.jobs.job import Job, join_jobs
+from batchspec.data.jobs.prompts import find_prompt
 from batchspec.data.jobs.shards import Target
 from batchspec.fast import MixedSampler
 from batchspec.fast.core.rows import Rows, join_rows
+from batchspec.spec import Ledger, mixing
+from batchspec.spec.options.mixing import MixedOptions, StagedWeights
 from batchspec.spec.shapes import JsonObject
+
+
+class MixedRun(NamedTuple):
+    """A sampler over the sources of a command, and its ledger with the untrainable documents counted."""
+
+    sampler: MixedSampler
+    ledger: Ledger
+
+
+def plan_mixture(
+    jobs: Mapping[str, Job],
+    stages: StagedWeights,
+    max_passes: float | None,
+    options: JsonObject,
+    may_divide: bool,
+) -> MixedRun:
+    """Measure each source, and mix them. Unless `may_divide`, a long document with a prompt is refused (MIX-11)."""
+    packing, lengths, untrainable = MixedOptions(**options), {}, {}
+    for name, job in jobs.items():
+        [(_, lengths[name], [is_untrainable])] = job.measure([packing])
+        is_long = lengths[name] > packing.max_length
+        untrainable[name] = int(np.count_nonzero(is_untrainable & ~(is_long & (packing.overlong == "drop"))))
+        document = None if may_divide else find_prompt(job, np.flatnonzero(is_long))
+        if document is not None:
+            raise mixing.prompt_parted_by_mixing(
+                f"document {document} of {name!r}", packing.max_length, as_flags=True
+            )
+    sampler = MixedSampler(lengths, stages, max_passes=max_passes, **options)
+    # Like the other counts of documents, this one counts a source once for each pass that it begins.
+    count = sum(untrainable[name] * max(1, math.ceil(used.passes)) for name, used in sampler.usage().items())
+    return MixedRun(sampler, sampler.ledger + Ledger(untrainable=count))
 
 
 def describe_sources(sampler: MixedSampler) -> dict[str, JsonObject]:
@@ -16,8 +54,9 @@ def describe_sources(sampler: MixedSampler) -> dict[str, JsonObject]:
     return {name: usage._asdict() | {"share": usage.tokens / total} for name, usage in usages.items()}
 
 
-def write_mixture(jobs: Sequence[Job], sampler: MixedSampler, options: JsonObject, target: Target) -> None:
+def write_mixture(jobs: Sequence[Job], run: MixedRun, options: JsonObject, target: Target) -> None:
     """Write the rows of every step, in the order of training."""
+    sampler = run.sampler
 
     def shards() -> Iterator[tuple[str, Rows]]:
         steps, tokens = [], 0
@@ -32,4 +71,4 @@ def write_mixture(jobs: Sequence[Job], sampler: MixedSampler, options: JsonObjec
 
     job = join_jobs(jobs)
     described = options | {"stages": sampler.stages, "sources": describe_sources(sampler)}
-    job.write(target, shards(), True, lambda: ("mix", described, sampler.ledger))
+    job.write(target, shards(), True, lambda: ("mix", described, run.ledger))

@@ -1,4 +1,4 @@
-"""GivenBatch for attention kernels that keep the segments of a row apart.
+"""Arguments and masks for attention kernels that keep the segments of a row apart.
 
 Each function takes a packed, padding-free or shared-prompt batch, on any device, or segment lengths: one list
 for each row, or a single list for one row. Short rows get one more segment, for their padding. None waits for

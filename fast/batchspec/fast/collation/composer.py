@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from batchspec.fast.collation.layout import Layout
+from batchspec.fast.collation.layout import Arrangement
 from batchspec.fast.collation.render import renderer_of
 from batchspec.fast.collation.tally import Tally, ledger_of
 from batchspec.fast.core.rows import Rows
@@ -25,7 +25,7 @@ class Draft(NamedTuple):
     """A batch that is not judged yet. Its layout holds the verdict on each example."""
 
     batch: Batch
-    layout: Layout
+    layout: Arrangement
 
 
 class Composer(ABC):

@@ -13,7 +13,7 @@ from batchspec.spec.options.collation import CollatorOptions
 from batchspec.spec.shapes import Batch
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     """Where every token goes. ``kernels.layout`` describes the runs and the verdicts."""
 
     runs: Ints
@@ -63,7 +63,7 @@ class Recipe(NamedTuple):
     keep_end: bool = False
 
 
-def lay_out(runs: Ints, verdicts: Ints, rows: int, flat: bool, options: CollatorOptions) -> Layout:
+def lay_out(runs: Ints, verdicts: Ints, rows: int, flat: bool, options: CollatorOptions) -> Arrangement:
     """Place the runs that a cutting kernel gave."""
     multiple = options.pad_to_multiple_of or 1
     if options.segment_multiple is not None:
@@ -74,10 +74,10 @@ def lay_out(runs: Ints, verdicts: Ints, rows: int, flat: bool, options: Collator
     if multiple == 1 and not verdicts.shape[1] and options.max_length != 1:  # COLL-22
         multiple = 2
     runs, width, cu_seq_lens, longest = kernels.place(runs, rows, flat, multiple)
-    return Layout(runs, verdicts, (1 if flat else rows, width), cu_seq_lens, longest)
+    return Arrangement(runs, verdicts, (1 if flat else rows, width), cu_seq_lens, longest)
 
 
-def boundaries(layout: Layout) -> Batch:
+def boundaries(layout: Arrangement) -> Batch:
     """The keys of COLL-6 and COLL-7 that are not per-token."""
     if layout.shape[0] * layout.shape[1] >= 2**31:
         raise InputError(
@@ -92,7 +92,7 @@ def boundaries(layout: Layout) -> Batch:
     }
 
 
-def unpadded_boundaries(layout: Layout) -> Batch:
+def unpadded_boundaries(layout: Arrangement) -> Batch:
     """COLL-16."""
     runs, counts = layout.runs, np.zeros_like(layout.cu_seq_lens)
     np.add.at(

@@ -4,7 +4,7 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from batchspec.fast.collation.layout import Layout, Recipe
+from batchspec.fast.collation.layout import Arrangement, Recipe
 from batchspec.fast.kernels import Array, Ints, read
 from batchspec.fast.kernels import layout as fill
 from batchspec.fast.kernels.layout import COMPLETION, DOCUMENT, LENGTH, PART, START
@@ -26,7 +26,7 @@ _ALLOWED = {
 class Renderer(Protocol):
     """Writes batches from a layout: on the host, or on a device."""
 
-    def render(self, layout: Layout, recipe: Recipe) -> Batch:
+    def render(self, layout: Arrangement, recipe: Recipe) -> Batch:
         """The per-token outputs. It also notes in the layout's verdicts what only the tokens can tell."""
 
     def deliver(self, batch: Batch, return_tensors: str) -> Batch:
@@ -44,7 +44,7 @@ class HostRenderer:
     def __init__(self, source: ColumnSource) -> None:
         self.source = source
 
-    def render(self, layout: Layout, recipe: Recipe) -> Batch:
+    def render(self, layout: Arrangement, recipe: Recipe) -> Batch:
         runs, shape = layout.runs, layout.shape
         size = shape[0] * shape[1]
         # One block, which the allocator hands out again for the next batch. Several would go back to the

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from batchspec.fast.collation.layout import Layout
+from batchspec.fast.collation.layout import Arrangement
 from batchspec.fast.kernels import Array
 from batchspec.fast.kernels.layout import DOCUMENT, PADDING, PART, SEGMENT, STORED_SEGMENT
 from batchspec.spec.columns import IGNORE
 from batchspec.spec.shapes import Batch
 
 
-def segment_weights(layout: Layout, weights: Array | None, stored_segments: bool) -> Array:
+def segment_weights(layout: Arrangement, weights: Array | None, stored_segments: bool) -> Array:
     """The weight of each of the batch's segments, from that of each example or of each stored segment."""
     by_segment = np.ones(len(layout.cu_seq_lens) - 1, np.float32)
     if weights is not None:

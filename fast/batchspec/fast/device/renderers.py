@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from batchspec.fast.collation.layout import Layout, Recipe
+from batchspec.fast.collation.layout import Arrangement, Recipe
 from batchspec.fast.collation.render import HostRenderer
 from batchspec.fast.core.arrow import ArrowColumn, is_list, is_number
 from batchspec.fast.core.lengths import offsets_of
@@ -55,7 +55,7 @@ class DeviceRenderer:
         sent = {key: send(value, self.device) for key, value in arrays.items()}
         return {key: sent.get(id(value), value) for key, value in batch.items()}
 
-    def refuse_faults(self, layout: Layout, recipe: Recipe) -> None:
+    def refuse_faults(self, layout: Arrangement, recipe: Recipe) -> None:
         """Raise the error that the host would, if any."""
         HostRenderer(self.store).render(layout._replace(verdicts=layout.verdicts.copy()), recipe)
 
@@ -176,7 +176,7 @@ class Resident(DeviceRenderer):
             measure_common((prompts, chosen, rejected), offsets, common[chunk[0] : chunk[-1] + 1])
         return common
 
-    def render(self, layout: Layout, recipe: Recipe) -> Batch:
+    def render(self, layout: Arrangement, recipe: Recipe) -> Batch:
         runs = layout.runs
         for name, (_, integers) in _reads(recipe).items():
             wrong_type = name not in self.arena.columns or (integers and self.arena.columns[name][1] == FLOAT)
@@ -194,7 +194,7 @@ class Resident(DeviceRenderer):
 class Staged(DeviceRenderer):
     """Gathers each batch's narrow values into pinned memory, and expands them on the device."""
 
-    def render(self, layout: Layout, recipe: Recipe) -> Batch:
+    def render(self, layout: Arrangement, recipe: Recipe) -> Batch:
         runs, staged, faulty = layout.runs.copy(), {}, False
         runs[:, DOCUMENT], runs[:, START] = np.arange(len(runs)), 0  # Each run becomes a document of its own.
         for name, (part, integers) in _reads(recipe).items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchspec.fast.collation.layout import Layout
+from batchspec.fast.collation.layout import Arrangement
 from batchspec.fast.core.arrow import ArrowColumn
 from batchspec.fast.core.gathering import copy_pieces
 from batchspec.fast.core.lengths import offsets_of
@@ -84,7 +84,7 @@ def find_stretches(offsets: Ints, parts: Iterable[Mapping[str, Array]]) -> Targe
     return Targets(offsets, joined, offsets_of(joined[1::2] - joined[::2]))
 
 
-def pairs_of_equal_length(layout: Layout) -> tuple[Ints, Ints, Ints]:
+def pairs_of_equal_length(layout: Arrangement) -> tuple[Ints, Ints, Ints]:
     """The pairs whose rows are equally long, their documents, and that length."""
     pairs = layout.verdicts.shape[1]
     runs = layout.runs[layout.runs[:, PART] != PADDING]

@@ -1,6 +1,7 @@
 """Bare Numba kernels. Their callers check the input and allocate the output.
 
-Kernels that call each other share a file, because Numba's cache does not notice a change in another one.
+Kernels that call each other share a file, because Numba's cache does not notice a change in another one. Only
+the hash and the shuffle, which the contract fixes, are called across files.
 None uses ``parallel=True``: once such a kernel has run, the OpenMP layer kills forked DataLoader workers.
 Large arrays come from NumPy, which asks the system for huge pages, where Numba does not.
 """

@@ -246,3 +246,30 @@ def find_targets(
                 hit |= target
             start += size
         found[document] = hit
+
+
+@gil_kernel
+def find_prompt(columns: Ints, kinds: Ints, blanks: Ints, lengths: Ints, blocks: Ints) -> int:
+    """The first document in which a target follows a token that is no target and not its first. Otherwise -1.
+
+    `columns` and `kinds` have a row for each column. The first is an attention mask, and the others are blank
+    where a token is no target.
+    """
+    for document in range(len(lengths)):
+        tokens, has_prompt = 0, False
+        for start in range(0, lengths[document], blocks.shape[1]):
+            size = min(blocks.shape[1], lengths[document] - start)
+            for column in range(len(columns)):
+                values, kind = blocks[column][:size], kinds[column, document]
+                if not _read(columns[column, document], kind, start, values, np.int64(ANY)):  # type: ignore[arg-type]
+                    return -1  # A collator refuses these values.
+            for at in range(size):
+                if blocks[0, at]:
+                    target = True
+                    for column in range(1, len(columns)):
+                        target &= blocks[column, at] != blanks[column]
+                    if target and has_prompt:
+                        return document
+                    has_prompt |= tokens > 0 and not target
+                    tokens += 1
+    return -1

@@ -7,11 +7,11 @@ import numpy as np
 
 from batchspec.fast.core.lengths import read_lengths
 from batchspec.fast.core.rows import Plan, one_piece_each, plan_of, read_rows
-from batchspec.fast.kernels import Array
+from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels import decomposition as kernels
 from batchspec.spec import Averages, Ledger
 from batchspec.spec.options.checks import check_flag
-from batchspec.spec.options.decomposition import bucket_lengths, mixture_tokens
+from batchspec.spec.options.decomposition import DDOptions, bucket_lengths, mixture_tokens
 from batchspec.spec.results import AnyRows
 
 
@@ -57,6 +57,12 @@ def account(lengths: Array, buckets: list[int], next_token: bool) -> tuple[int, 
         documents_split=divided,
         documents_dropped=dropped,
     )
+
+
+def divided(lengths: Array, options: DDOptions) -> Ints:
+    """The documents that become more than one piece."""
+    kept = np.maximum(lengths.astype(np.int64) - options.next_token, 0) & -options.min_length
+    return np.flatnonzero((kept > options.max_length) | (kept & (kept - 1) > 0))
 
 
 def average_lengths(rows: AnyRows | Mapping[int, int] | str) -> Averages:

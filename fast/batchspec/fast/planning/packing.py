@@ -8,7 +8,7 @@ from batchspec.fast.core.lengths import read_lengths
 from batchspec.fast.core.rows import Plan, Rows, plan_of
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels import packing as kernels
-from batchspec.fast.planning.strategies import PLACERS, Corpus
+from batchspec.fast.planning.strategies import PLACERS, Workload
 from batchspec.spec import Ledger, faults
 from batchspec.spec.options.packing import Overlong, PackingOptions, TruncationMode
 from batchspec.spec.strategies import StrategyName
@@ -58,7 +58,7 @@ def plan_rows(lengths: Ints, options: PackingOptions, images: Ints | None = None
     refuse_overlong([lengths], options)
     if options.overlong == "drop":  # PACK-18
         sizes = np.where(lengths > max_length, 0, sizes)
-    rows = PLACERS[options.strategy](Corpus(sizes, window, images), options)
+    rows = PLACERS[options.strategy](Workload(sizes, window, images), options)
 
     bound = kernels.lower_bound(rows.lengths, max_length)
     if multiple > 1:

@@ -13,7 +13,7 @@ from batchspec.fast.planning.placing import fill_rows, index_type, place_with_im
 from batchspec.spec.options.packing import PackingOptions
 
 
-class Corpus(NamedTuple):
+class Workload(NamedTuple):
     """The documents to place.
 
     Attributes:
@@ -27,32 +27,32 @@ class Corpus(NamedTuple):
     images: Ints | None
 
 
-Placer = Callable[[Corpus, PackingOptions], Rows]
+Placer = Callable[[Workload, PackingOptions], Rows]
 
 
-def place_bfd(corpus: Corpus, options: PackingOptions) -> Rows:
+def place_bfd(workload: Workload, options: PackingOptions) -> Rows:
     """PACK-5, PACK-6, PACK-17."""
-    images = corpus.images
+    images = workload.images
     if images is None or options.max_images is None:
-        return _best_fit(corpus.lengths, corpus.window, options)
-    return by_window(corpus, lambda part: place_with_images(corpus.lengths[part], images[part], options))
+        return _best_fit(workload.lengths, workload.window, options)
+    return by_window(workload, lambda part: place_with_images(workload.lengths[part], images[part], options))
 
 
-def place_bfd_split(corpus: Corpus, options: PackingOptions) -> Rows:
+def place_bfd_split(workload: Workload, options: PackingOptions) -> Rows:
     """PACK-7, PACK-6."""
-    return _best_fit(corpus.lengths, corpus.window, options)
+    return _best_fit(workload.lengths, workload.window, options)
 
 
-def place_wrapped(corpus: Corpus, options: PackingOptions) -> Rows:
+def place_wrapped(workload: Workload, options: PackingOptions) -> Rows:
     """PACK-8."""
-    plan = GrowingRows(len(corpus.lengths) + int(corpus.lengths.sum()) // options.max_length)
-    plan.keep(kernels.wrap(corpus.lengths, options.max_length, corpus.window, plan.room()))
+    plan = GrowingRows(len(workload.lengths) + int(workload.lengths.sum()) // options.max_length)
+    plan.keep(kernels.wrap(workload.lengths, options.max_length, workload.window, plan.room()))
     return plan.finish()
 
 
-def place_tight(corpus: Corpus, options: PackingOptions) -> Rows:
+def place_tight(workload: Workload, options: PackingOptions) -> Rows:
     """PACK-14."""
-    return by_window(corpus, lambda part: _tight(corpus.lengths[part], corpus.window, options))
+    return by_window(workload, lambda part: _tight(workload.lengths[part], workload.window, options))
 
 
 PLACERS: dict[str, Placer] = {
@@ -63,13 +63,13 @@ PLACERS: dict[str, Placer] = {
 }
 
 
-def by_window(corpus: Corpus, place: Callable[[slice], Rows]) -> Rows:
+def by_window(workload: Workload, place: Callable[[slice], Rows]) -> Rows:
     """Place each window alone. `place` gets the window as a slice, and numbers its documents from 0."""
-    if len(corpus.lengths) <= corpus.window:
-        return place(slice(0, corpus.window))
-    plan = GrowingRows(len(corpus.lengths))
-    for first in range(0, len(corpus.lengths), corpus.window):
-        part = place(slice(first, first + corpus.window))
+    if len(workload.lengths) <= workload.window:
+        return place(slice(0, workload.window))
+    plan = GrowingRows(len(workload.lengths))
+    for first in range(0, len(workload.lengths), workload.window):
+        part = place(slice(first, first + workload.window))
         part.documents += first
         plan.append(part)
         del part  # Before the next one is made.

@@ -1,6 +1,5 @@
 """The variable-length curriculum sampler."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -12,9 +11,9 @@ from batchspec.fast.core.lengths import length_bytes, read_lengths
 from batchspec.fast.core.randomness import hash_words, shuffled
 from batchspec.fast.core.rows import Rows, one_piece_each
 from batchspec.fast.kernels import Array, Ints
+from batchspec.fast.kernels.curriculum import schedule
 from batchspec.fast.kernels.decomposition import BLOCK, index_buckets, locate
-from batchspec.fast.kernels.randomness import schedule
-from batchspec.fast.planning.decomposition import account, exponents
+from batchspec.fast.planning.decomposition import account, divided, exponents
 from batchspec.fast.sampling.buckets import bucket_odds, tokens_to_take
 from batchspec.fast.sampling.source_pieces import SourcePieces
 from batchspec.spec import BucketShare, Ledger, SourceUsage, mixing
@@ -62,8 +61,7 @@ class DDSampler(Sampler[Rows, DDOptions]):
         max_length: The longest piece, a power of two.
         weights: Each source's share of the tokens in every bucket, in any scale. A name that is left out has
             weight 0. Weights divide the tokens that `mixture` and `token_budget` take, and repeat nothing. Where a
-            source has too few pieces, the others fill in, and a warning says so. By default, each source's share
-            is that of its pieces.
+            source has too few pieces, the others fill in. By default, each source's share is that of its pieces.
         mixture: The tokens to take from each bucket. None takes all, and ``"equal"`` as many from each. A
             preset brings its own range of lengths: ``"paper_natural"``, ``"paper_equal"``, ``"paper_1k_only"``,
             ``"paper_up_to_2k"`` or ``"paper_256_and_up"``. Or give tokens: a list, shortest first, or a dict
@@ -75,6 +73,8 @@ class DDSampler(Sampler[Rows, DDOptions]):
             accidental curriculum.
         cycles: How many times the curriculum runs in an epoch, each time on other pieces.
         next_token: As in `decompose`.
+        fill_in: Go on even if a source then gets less than nine tenths of the tokens that its weight asks for.
+        divide_prompts: Let a `Feed` or a trainer go on even if a document that has a prompt is divided.
         seed: With the epoch, it decides every draw and shuffle.
         rank: This process's number.
         world_size: The processes that share each step.
@@ -97,6 +97,8 @@ class DDSampler(Sampler[Rows, DDOptions]):
         scale_odds: bool = False,
         cycles: int = 1,
         next_token: bool = False,
+        fill_in: bool = False,
+        divide_prompts: bool = False,
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -112,6 +114,8 @@ class DDSampler(Sampler[Rows, DDOptions]):
             scale_odds=scale_odds,
             cycles=cycles,
             next_token=next_token,
+            fill_in=fill_in,
+            divide_prompts=divide_prompts,
             seed=seed,
         )
         super().__init__(options, rank, world_size, micro_batches)
@@ -126,8 +130,8 @@ class DDSampler(Sampler[Rows, DDOptions]):
             SourcePieces(held, options.weights or held, steps * options.tokens_per_step // length)
             for held, steps, length in zip(self._held.tolist(), self._bucket_steps, options.buckets)
         ]
-        if any(pieces.given != pieces.wanted for pieces in self._pieces):
-            warnings.warn(mixing.weights_not_held(self.bucket_shares), stacklevel=2)
+        if options.weights:
+            mixing.check_weights_held(self.bucket_shares, fill_in)
 
     def _read(self, lengths: Iterable[int] | Sources) -> list[Source]:
         """Index the lengths, and count in `_held` the pieces of each bucket and source."""
@@ -199,6 +203,12 @@ class DDSampler(Sampler[Rows, DDOptions]):
                 options.names, served.tolist(), (lengths @ self._held).tolist(), self._source_tokens
             )
         }
+
+    def divided_unasked(self) -> Ints:
+        """MIX-11: the documents that become several pieces, unless `divide_prompts` allows that."""
+        return (
+            np.empty(0, np.int64) if self._options.divide_prompts else divided(self._lengths, self._options)
+        )
 
     @cached_property
     def _source_tokens(self) -> list[int]:

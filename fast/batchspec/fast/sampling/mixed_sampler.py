@@ -10,7 +10,7 @@ from batchspec.fast.core.lengths import length_bytes, read_lengths
 from batchspec.fast.core.randomness import hash_words
 from batchspec.fast.core.rows import Rows
 from batchspec.fast.kernels import Ints
-from batchspec.fast.kernels.randomness import find_rows, mix
+from batchspec.fast.kernels.mixing import find_rows, mix
 from batchspec.fast.sampling.source_rows import SourceRows
 from batchspec.spec import Ledger, SourceUsage, mixing
 from batchspec.spec.options.mixing import (
@@ -62,6 +62,8 @@ class MixedSampler(SingleRunSampler[Rows]):
         max_length: The most tokens in a row.
         rows_per_step: The rows of an optimizer step, on all ranks together.
         steps: The optimizer steps of the run.
+        strategy: By default ``"bfd_split"``, which divides long documents. Unless you name it, a `Feed` refuses
+            to divide one that has a prompt.
         max_passes: Refuse a run that would make more passes than this over any source.
     """
 
@@ -73,7 +75,7 @@ class MixedSampler(SingleRunSampler[Rows]):
         rows_per_step: int,
         *,
         steps: int,
-        strategy: StrategyName = "bfd_split",
+        strategy: StrategyName | None = None,
         truncation_mode: TruncationMode = "keep_start",
         overlong: Overlong = "cut",
         max_passes: float | None = None,
@@ -86,13 +88,14 @@ class MixedSampler(SingleRunSampler[Rows]):
             max_length=max_length,
             rows_per_step=rows_per_step,
             steps=steps,
-            strategy=strategy,
+            strategy="bfd_split" if strategy is None else strategy,
             truncation_mode=truncation_mode,
             overlong=overlong,
             seed=seed,
         )
         limit = read_max_passes(max_passes)
         super().__init__(options, rank, world_size, micro_batches)
+        self._strategy_is_named = strategy is not None
         lengths = read_sources(sources, read_lengths)
         options.mix([Source(name, len(given)) for name, given in lengths.items()], weights)
         self._plans = SourceRows(lengths, options)
@@ -164,6 +167,12 @@ class MixedSampler(SingleRunSampler[Rows]):
 
     def _length_bytes(self) -> Iterator[bytes]:
         return length_bytes(self._plans.lengths)
+
+    def divided_unasked(self) -> Ints:
+        """MIX-11: the documents that become several pieces, unless the user named the strategy."""
+        if self._strategy_is_named:
+            return np.empty(0, np.int64)
+        return np.flatnonzero(self._plans.lengths > self.max_length)
 
     def usage(self, steps: int | None = None) -> dict[str, SourceUsage]:
         """Each source's running totals on all ranks together, after this many steps. By default, after all."""

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from batchspec.conformance.values import plain
-from batchspec.spec import BatchSpecWarning, Piece, Rows, SourceUsage
+from batchspec.spec import BatchSpecWarning, Piece, SourceUsage
 from batchspec.spec.results import AnyRows
 from batchspec.spec.shapes import JsonObject
 
@@ -160,7 +160,7 @@ class Backend:
     def dd_mixed_steps(self, sources: JsonObject, epoch: int = 0, **options: object) -> JsonObject:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", BatchSpecWarning)  # bucket_shares says the same.
-            sampler = self.library.DDSampler(sources, **options)
+            sampler = self.library.DDSampler(sources, **{"fill_in": True} | options)
         sampler.set_epoch(epoch)
         facts = {name: getattr(sampler, name) for name in ("cycle_boundaries", "bucket_shares", "ledger")}
         steps = {"steps": [batch.rows() for batch in sampler], "step_lengths": sampler.step_lengths()}
@@ -188,7 +188,7 @@ class Backend:
 
     def dd_resume(
         self, lengths: list[int], stop: int, changes: JsonObject, epoch: int = 0, **options: object
-    ) -> list[Rows]:
+    ) -> list[AnyRows]:
         first, second = (
             self.library.DDSampler(lengths, **options),
             self.library.DDSampler(lengths, **options | changes),

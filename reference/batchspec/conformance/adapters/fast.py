@@ -1,6 +1,7 @@
 """The adapter of ``batchspec.fast``."""
 
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from batchspec.conformance.adapters.backend import Backend
 from batchspec.fast.chats import cutting, marks, targets
 from batchspec.fast.core import randomness
 from batchspec.fast.planning import prefixes
+from batchspec.fast.sampling.prompts import refuse_parted_prompts
 from batchspec.spec.shapes import JsonObject
 
 _BACKEND = Backend(fast, randomness)
@@ -22,6 +24,13 @@ def plan_prefixes(data: JsonObject) -> JsonObject:
         "pieces": np.stack([tree.documents, tree.starts, tree.lengths], axis=1).tolist(),
         "nodes": [tree.nodes[first:last].tolist() for first, last in pairwise(offsets)],
     }
+
+
+def feed_mixture(sources: JsonObject, **options: Any) -> JsonObject:
+    stores = {name: fast.TokenStore.from_examples(examples) for name, examples in sources.items()}
+    sampler = fast.MixedSampler({name: store.lengths for name, store in stores.items()}, **options)
+    refuse_parted_prompts(fast.TokenStore.concatenate(stores), sampler)
+    return {"steps": [batch.rows() for batch in sampler]}
 
 
 def render_chat(

@@ -3,7 +3,9 @@
 from batchspec import reference
 from batchspec.conformance.adapters.backend import Backend
 from batchspec.reference import chats, randomness
+from batchspec.reference.collation.prompts import first_with_prompt
 from batchspec.reference.packing import prefixes
+from batchspec.spec import mixing
 from batchspec.spec.shapes import JsonObject
 
 _BACKEND = Backend(reference, randomness)
@@ -11,6 +13,19 @@ _BACKEND = Backend(reference, randomness)
 
 def plan_prefixes(data: JsonObject) -> JsonObject:
     return prefixes.plan_prefixes(data["ids"], data["positions"])._asdict()
+
+
+def feed_mixture(
+    sources: JsonObject, max_length: int, strategy: str | None = None, **options: object
+) -> JsonObject:
+    stores = {name: reference.TokenStore(examples) for name, examples in sources.items()}
+    joined = reference.TokenStore(example for store in stores.values() for example in store)
+    too_long = [document for document, length in enumerate(joined.lengths) if length > max_length]
+    document = first_with_prompt(joined, too_long)
+    if strategy is None and document is not None:
+        raise mixing.prompt_parted_by_mixing(f"document {document}", max_length)
+    lengths = {name: store.lengths for name, store in stores.items()}
+    return _BACKEND.mixed_steps(lengths, max_length=max_length, strategy=strategy, **options)
 
 
 def render_chat(

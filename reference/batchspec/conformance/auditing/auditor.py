@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchspec.conformance.auditing.corpus import Corpus
+from batchspec.conformance.auditing.corpus import ExpectedTexts
 from batchspec.conformance.auditing.coverage import Coverage
 from batchspec.conformance.auditing.matching import Served, served_in
 from batchspec.conformance.auditing.report import Audit, Finding, counted
@@ -69,7 +69,7 @@ def audit(
     ):
         raise InputError(f"batches is a {type(batches).__name__}. Give a DataLoader, or a list of batches.")
     # The examples are read first, since a collator may change them.
-    auditor = _Auditor(None if examples is None else Corpus(examples), max_length)
+    auditor = _Auditor(None if examples is None else ExpectedTexts(examples), max_length)
     for batch in auditor.fetch(batches):
         auditor.add(batch)
     return auditor.result()
@@ -108,7 +108,7 @@ def _excerpt(sheet: Sheet, place: int) -> list[str]:
 
 
 class _Auditor:
-    def __init__(self, corpus: Corpus | None, max_length: int | None) -> None:
+    def __init__(self, corpus: ExpectedTexts | None, max_length: int | None) -> None:
         self._corpus, self._max_length = corpus, max_length
         self._batches = self._tokens = self._targets = 0
         self._tallies: dict[Kind, _Tally] = {}

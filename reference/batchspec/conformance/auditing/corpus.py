@@ -24,14 +24,14 @@ _FACTORS = [pow(0x9E3779B97F4A7C15, power + 1, 2**64) for power in range(GRAM)]
 _FURTHER_CANDIDATES = 64
 
 
-class Text(NamedTuple):
+class ExpectedText(NamedTuple):
     """What should become one document: an example, one of its segments, or a side of a pair."""
 
     tokens: Array
     labels: Array | None
 
 
-def _texts(example: Any) -> list[Text]:
+def _texts(example: Any) -> list[ExpectedText]:
     if not isinstance(example, Mapping):
         example = {"input_ids": example}
 
@@ -46,10 +46,11 @@ def _texts(example: Any) -> list[Text]:
         if not sides:
             raise Undecodable(f"it has no input_ids and no chosen_ids, only {list(example)}")
         if example.get("prompt_ids") is None:
-            return [Text(side, None) for side in sides]
+            return [ExpectedText(side, None) for side in sides]
         prompt = column("prompt_ids")
         return [
-            Text(np.append(prompt, side), np.append(np.full(len(prompt), IGNORE), side)) for side in sides
+            ExpectedText(np.append(prompt, side), np.append(np.full(len(prompt), IGNORE), side))
+            for side in sides
         ]
 
     tokens = column("input_ids")
@@ -64,10 +65,10 @@ def _texts(example: Any) -> list[Text]:
         for start, end in example["image_spans"]:
             labels[start:end] = IGNORE
     if example.get("seq_lengths") is None:
-        return [Text(tokens, labels)]
+        return [ExpectedText(tokens, labels)]
     ends = np.cumsum(column("seq_lengths")).tolist()
     spans = [slice(start, end) for start, end in zip([0, *ends], ends)]
-    return [Text(tokens[span], None if labels is None else labels[span]) for span in spans]
+    return [ExpectedText(tokens[span], None if labels is None else labels[span]) for span in spans]
 
 
 def _each(examples: Any) -> Iterator[Any]:
@@ -82,7 +83,7 @@ def _each(examples: Any) -> Iterator[Any]:
     return (examples[number] for number in range(len(examples)))
 
 
-class Corpus:
+class ExpectedTexts:
     """All texts that have tokens.
 
     Attributes:
@@ -94,7 +95,7 @@ class Corpus:
     """
 
     def __init__(self, examples: Any) -> None:
-        texts: list[Text] = []
+        texts: list[ExpectedText] = []
         numbers: list[int] = []
         self.packed = False
         for number, example in enumerate(_each(examples)):
@@ -142,7 +143,7 @@ class Match(NamedTuple):
 class Finder:
     """Finds runs of tokens in the places of a corpus that are not `taken`. Places may be taken later."""
 
-    def __init__(self, corpus: Corpus, taken: bytearray) -> None:
+    def __init__(self, corpus: ExpectedTexts, taken: bytearray) -> None:
         self._corpus, self._taken = corpus, taken
         self._indexes: dict[int, tuple[Array, Array]] = {}
         self._last_hit: dict[tuple[int, int], int] = {}

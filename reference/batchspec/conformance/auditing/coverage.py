@@ -6,7 +6,7 @@ from dataclasses import fields
 
 import numpy as np
 
-from batchspec.conformance.auditing.corpus import GAP, Corpus
+from batchspec.conformance.auditing.corpus import GAP, ExpectedTexts
 from batchspec.conformance.auditing.matching import Matcher, Placement, Served
 from batchspec.conformance.auditing.report import Finding, counted
 from batchspec.conformance.meaning import faults
@@ -77,7 +77,7 @@ def _shown(values: Array) -> str:
 class Coverage:
     """The served documents, matched with the examples."""
 
-    def __init__(self, corpus: Corpus, batches: list[Served], max_length: int | None) -> None:
+    def __init__(self, corpus: ExpectedTexts, batches: list[Served], max_length: int | None) -> None:
         self._corpus, self._max_length = corpus, max_length
         joined = (np.concatenate([getattr(batch, own.name) for batch in batches]) for own in fields(Served))
         self._served = served = Served(*joined)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchspec.conformance.auditing.corpus import GAP, GRAM, Corpus, Finder, Match
+from batchspec.conformance.auditing.corpus import GAP, GRAM, ExpectedTexts, Finder, Match
 from batchspec.conformance.meaning.boundaries import changes
 from batchspec.conformance.meaning.decoding import Decoded
 from batchspec.conformance.meaning.reading import Array
@@ -95,7 +95,7 @@ class Matcher:
         splits: Whether some example was found in several pieces.
     """
 
-    def __init__(self, corpus: Corpus, served: Served) -> None:
+    def __init__(self, corpus: ExpectedTexts, served: Served) -> None:
         self._corpus, self._served = corpus, served
         self._starts: list[int] = (np.cumsum(served.lengths) - served.lengths).tolist()
         self._lengths: list[int] = served.lengths.tolist()

@@ -212,6 +212,12 @@ _of_any_rank = all_of(
 )
 
 
+def keeps_plain_text(trial: Trial) -> None:
+    """MIX-11 refuses only documents that have a prompt."""
+    if not any(row for step in trial.result["steps"] for row in step):
+        raise Broken("documents with no prompt are not served", "some rows", trial.result["steps"])
+
+
 def sound(trial: Trial) -> None:
     _of_any_rank(trial)
     if trial.option("world_size", 1) == 1:

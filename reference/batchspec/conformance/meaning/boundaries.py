@@ -6,7 +6,7 @@ import numpy as np
 
 from batchspec.conformance.meaning import faults, reading
 from batchspec.conformance.meaning.faults import Fault, Kind
-from batchspec.conformance.meaning.reading import Array, Column, Sheet, as_array
+from batchspec.conformance.meaning.reading import Array, BatchColumn, Sheet, as_array
 
 
 class Signal(NamedTuple):
@@ -31,7 +31,7 @@ def changes(values: Array) -> Array:
     return changed
 
 
-def from_segment_ids(column: Column, places: Array, rows: Array) -> Signal:
+def from_segment_ids(column: BatchColumn, places: Array, rows: Array) -> Signal:
     """Tokens of a row with the same id see each other, so an id must not come back."""
     ids = column.values[places].astype(np.int64)
     begins = changes(ids) | changes(rows)
@@ -91,7 +91,7 @@ def _check_longest(sheet: Sheet, key: str, longest: int, found: list[Fault]) -> 
                 found.append(Fault(faults.DISAGREEMENT, 0, detail=f"{name} is below the longest segment"))
 
 
-def read_positions(sheet: Sheet) -> Column | None:
+def read_positions(sheet: Sheet) -> BatchColumn | None:
     """Of four planes of positions, the first is the text's. Three planes do not count tokens, and are left out."""
     for key in sheet.present(reading.POSITIONS):
         positions = as_array(key, sheet.batch[key])
@@ -104,7 +104,7 @@ def read_positions(sheet: Sheet) -> Column | None:
 
 
 def read_signals(
-    sheet: Sheet, places: Array, mask: Column | None, positions: Column | None, found: list[Fault]
+    sheet: Sheet, places: Array, mask: BatchColumn | None, positions: BatchColumn | None, found: list[Fault]
 ) -> list[Signal]:
     """Every signal but a dense mask. Faults in a signal's own form are added to `found`."""
     rows = places // max(sheet.width, 1)

@@ -12,7 +12,7 @@ from batchspec.conformance.meaning import faults, reading
 from batchspec.conformance.meaning.boundaries import Signal, changes, read_positions, read_signals
 from batchspec.conformance.meaning.faults import Fault, Kind
 from batchspec.conformance.meaning.masks import DenseMask, read_masks, unfold
-from batchspec.conformance.meaning.reading import Array, Column, Sheet
+from batchspec.conformance.meaning.reading import Array, BatchColumn, Sheet
 from batchspec.spec.columns import IGNORE
 
 
@@ -136,7 +136,7 @@ def decode(batch: Any) -> Decoded:
     return decoded
 
 
-def _integers(column: Column, found: list[Fault], allowed: int) -> Array:
+def _integers(column: BatchColumn, found: list[Fault], allowed: int) -> Array:
     """A copy as int64. The only negative value that may occur is `allowed`."""
     if column.values.dtype.kind not in "iu" and len(column.values):
         found.append(Fault(faults.TYPES, 0, detail=f"{column.key} is {column.values.dtype}"))
@@ -238,7 +238,7 @@ def _check_signals(decoded: Decoded, signals: list[Signal], row_begins: Array) -
             decoded.report(signal.if_missed, decoded.places[missed], detail)
 
 
-def _check_positions(decoded: Decoded, positions: Column) -> None:
+def _check_positions(decoded: Decoded, positions: BatchColumn) -> None:
     counted = np.arange(len(decoded.places)) - np.repeat(decoded.offsets[:-1], np.diff(decoded.offsets))
     wrong = positions.values[decoded.places] != counted
     if wrong.any() and not any(fault.kind is faults.POSITIONS for fault in decoded.faults):

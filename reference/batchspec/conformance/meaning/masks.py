@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchspec.conformance.meaning.faults import Undecodable
-from batchspec.conformance.meaning.reading import MASKS, Array, Column, Sheet, as_array
+from batchspec.conformance.meaning.reading import MASKS, Array, BatchColumn, Sheet, as_array
 
 _HIDDEN = -1000
 """Added to a score, this or less leaves no attention."""
@@ -33,7 +33,7 @@ class DenseMask:
     sees_less: Array
 
 
-def read_masks(sheet: Sheet) -> tuple[Column | None, DenseMask | None]:
+def read_masks(sheet: Sheet) -> tuple[BatchColumn | None, DenseMask | None]:
     """The batch's mask of two dimensions, and its dense mask."""
     flat, dense = None, None
     for key in sheet.present(MASKS):
@@ -42,9 +42,9 @@ def read_masks(sheet: Sheet) -> tuple[Column | None, DenseMask | None]:
         if mask.ndim <= 2:
             flat = sheet.column(key, mask)
             if (mask < 0).any():
-                flat = Column(key, _attends(flat.values))
+                flat = BatchColumn(key, _attends(flat.values))
         elif sheet.width > 1 and mask.shape == (sheet.rows, 1, 1, sheet.width):
-            flat = Column(key, _attends(mask).reshape(-1))
+            flat = BatchColumn(key, _attends(mask).reshape(-1))
         elif sheet.size:
             dense = _read_dense(key, mask, sheet)
     return flat, dense

@@ -21,7 +21,7 @@ LONGEST = ("max_length_q", "max_length_k", "max_seqlen")
 LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")
 
 
-class Column(NamedTuple):
+class BatchColumn(NamedTuple):
     """A key with a value for each place, and those values with the rows laid end to end."""
 
     key: str
@@ -86,7 +86,7 @@ class Sheet:
         self.rows: int = 1 if ids.ndim == 1 else ids.shape[0]
         self.width: int = ids.shape[-1]
         self.size = self.rows * self.width
-        self.ids = Column(keys[0], ids.reshape(-1))
+        self.ids = BatchColumn(keys[0], ids.reshape(-1))
 
     def present(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if self.batch.get(name) is not None]
@@ -94,19 +94,19 @@ class Sheet:
     def misfit(self, key: str, shape: object) -> Undecodable:
         return Undecodable(f"{key} has the shape {shape}, but {self.ids.key} has {(self.rows, self.width)}")
 
-    def column(self, key: str, array: Array | None = None) -> Column:
+    def column(self, key: str, array: Array | None = None) -> BatchColumn:
         if array is None:
             array = as_array(key, self.batch[key])
         if key in POSITIONS and array.shape in ((1, self.width), (self.width,)):
             array = np.broadcast_to(array, (self.rows, self.width))
         if array.shape != (self.rows, self.width) and (self.rows, array.shape) != (1, (self.width,)):
             raise self.misfit(key, array.shape)
-        return Column(key, array.reshape(-1))
+        return BatchColumn(key, array.reshape(-1))
 
-    def columns(self, names: Sequence[str]) -> list[Column]:
+    def columns(self, names: Sequence[str]) -> list[BatchColumn]:
         return [self.column(key) for key in self.present(names)]
 
-    def first(self, names: Sequence[str]) -> Column | None:
+    def first(self, names: Sequence[str]) -> BatchColumn | None:
         keys = self.present(names)
         return self.column(keys[0]) if keys else None
 

@@ -35,7 +35,7 @@ class MicroBatches(Plan):
         return [by_document[document] for document in sorted(by_document)]
 
 
-class Documents(NamedTuple):
+class Rollouts(NamedTuple):
     """Each document's length, and how much of that is its group's prompt."""
 
     lengths: list[int]
@@ -66,7 +66,7 @@ def plan_micro_batches(
         raise faults.prompts_without_groups()
     checked = read_document_lengths(lengths, options.max_tokens)
     labels = read_labels(groups, len(checked))
-    documents = Documents(checked, read_prompts(prompt_lengths, checked, labels))
+    documents = Rollouts(checked, read_prompts(prompt_lengths, checked, labels))
 
     members: dict[int | str, list[int]] = {}
     for document, label in enumerate(labels):
@@ -82,7 +82,7 @@ def plan_micro_batches(
     return MicroBatches(rows, account(checked, rows, {}, 0), least_each * options.world_size, tokens)
 
 
-def divide(group: Bundle, documents: Documents, max_tokens: int) -> list[Bundle]:
+def divide(group: Bundle, documents: Rollouts, max_tokens: int) -> list[Bundle]:
     """MICRO-4: first fit, longest first. A group that fits stays one bundle."""
     parts: list[list[int]] = []
     for document in documents.longest_first(group.documents):
@@ -95,7 +95,7 @@ def divide(group: Bundle, documents: Documents, max_tokens: int) -> list[Bundle]
 
 
 def arrange(
-    bundles: list[Bundle], documents: Documents, least_each: int, options: MicroBatchOptions
+    bundles: list[Bundle], documents: Rollouts, least_each: int, options: MicroBatchOptions
 ) -> list[Holder]:
     """MICRO-6, MICRO-3: the micro-batches, in the order in which the ranks take them."""
     if not bundles:
@@ -116,7 +116,7 @@ def arrange(
     return [rank[turn] for turn in range(high) for rank in ranks]
 
 
-def halve_until(count: int, bundles: list[Bundle], documents: Documents) -> list[Bundle]:
+def halve_until(count: int, bundles: list[Bundle], documents: Rollouts) -> list[Bundle]:
     """MICRO-4: a bundle for each micro-batch, as far as the documents go."""
     bundles = list(bundles)
     while len(bundles) < min(count, len(documents.lengths)):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from batchspec.spec import Piece
 
 
-class Token(NamedTuple):
+class PlacedToken(NamedTuple):
     id: int
     position: int
 
@@ -24,9 +24,9 @@ class PrefixTree(NamedTuple):
 
 
 def plan_prefixes(ids: Sequence[Sequence[int]], positions: Sequence[Sequence[int]]) -> PrefixTree:
-    sequences = [list(map(Token, *sequence)) for sequence in zip(ids, positions)]
+    sequences = [list(map(PlacedToken, *sequence)) for sequence in zip(ids, positions)]
     node_of_prefix: dict[
-        tuple[Token, ...], int
+        tuple[PlacedToken, ...], int
     ] = {}  # SHARE-1: a node is a token with all that comes before it.
     pieces = []
     for document in sorted(range(len(sequences)), key=lambda document: sequences[document]):  # SHARE-2
@@ -42,5 +42,5 @@ def plan_prefixes(ids: Sequence[Sequence[int]], positions: Sequence[Sequence[int
     return PrefixTree(pieces, nodes)
 
 
-def prefixes_of(sequence: list[Token]) -> list[tuple[Token, ...]]:
+def prefixes_of(sequence: list[PlacedToken]) -> list[tuple[PlacedToken, ...]]:
     return [tuple(sequence[:length]) for length in range(1, len(sequence) + 1)]

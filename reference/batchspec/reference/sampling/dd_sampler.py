@@ -1,6 +1,5 @@
 """The variable-length curriculum sampler."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate, islice
@@ -34,6 +33,8 @@ class DDSampler(ListSampler[DDOptions]):
         scale_odds: bool = False,
         cycles: int = 1,
         next_token: bool = False,
+        fill_in: bool = False,
+        divide_prompts: bool = False,
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -49,6 +50,8 @@ class DDSampler(ListSampler[DDOptions]):
             scale_odds=scale_odds,
             cycles=cycles,
             next_token=next_token,
+            fill_in=fill_in,
+            divide_prompts=divide_prompts,
             seed=seed,
         )
         super().__init__(options, rank, world_size, micro_batches)
@@ -65,8 +68,8 @@ class DDSampler(ListSampler[DDOptions]):
         apply_curriculum(self._buckets, options)
         self.num_steps = sum(bucket.steps for bucket in self._buckets)
         self._check_tokens_per_step(options.tokens_per_step, longest=max(self.mixture))
-        if any(share.given < share.wanted for share in self.bucket_shares):
-            warnings.warn(mixing.weights_not_held(self.bucket_shares), stacklevel=2)
+        if options.weights:
+            mixing.check_weights_held(self.bucket_shares, fill_in)
 
     def _read(self, lengths: Iterable[int] | Sources) -> list[Source]:
         """MIX-1: join the sources' lengths, and note each document's source."""

@@ -65,6 +65,8 @@ class DDOptions:
     seed: int = 0
     sources: Sequence[Source] = ()
     weights: Sequence[int] = ()
+    fill_in: bool = field(default=False, compare=False)  # These two only let a run go on.
+    divide_prompts: bool = field(default=False, compare=False)
     buckets: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -97,6 +99,8 @@ class DDOptions:
             self.curriculum = self._for_each_bucket("curriculum", self.curriculum, "DD-8")
         check_flag("scale_odds", self.scale_odds, "DD-8")
         check_flag("next_token", self.next_token, "DD-3")
+        check_flag("fill_in", self.fill_in, "MIX-10")
+        check_flag("divide_prompts", self.divide_prompts, "MIX-11")
         self.cycles = check_integer("cycles", self.cycles, "DD-7", high=2**20)
         self.seed = check_integer("seed", self.seed, "RAND-1", low=0, high=2**64 - 1)
 
