@@ -77,12 +77,13 @@ def _documents(given: Any, rows: list[Pieces] | None) -> Iterator[str]:
 
 
 def draw_chat(vector: JsonObject, result: JsonObject | None) -> Drawing:
-    gone = [*(result or {}).get("lost", ()), *(result or {}).get("cut", ())]
+    gone = (result or {}).get("cut", ())
     given = []
     for number, message in enumerate(vector["input"]):
         kinds = ("wide", "cut") if number in gone else ("wide",)
         weight = f", weight {message['weight']}" if "weight" in message else ""
-        given.append(strip(f"{number}: {message['role']}{weight}", [Cell(message["content"], 0, kinds)]))
+        cells = [Cell(message[key], 0, kinds) for key in ("reasoning_content", "content") if key in message]
+        given.append(strip(f"{number}: {message['role']}{weight}", cells))
     drawn = []
     for number, example in enumerate((result or {}).get("examples", ())):
         text = example["text"]

@@ -1,5 +1,7 @@
 """Planted faults in plans: long documents, micro-batches and prefixes. Importing this adds them to `FAULTS`."""
 
+import re
+
 from batchspec.conformance.adapters import reference as right
 from tests.conformance.planted import FAULTS, edited, ignoring, plant
 
@@ -81,6 +83,11 @@ def finds_answers_by_their_text(correct, data, options):
     return correct() | {"examples": [example | {"targets": targets}]}
 
 
+def tokenizes_the_rendering(correct, data, options):
+    examples = [own | {"turn_tokens": re.findall("<[uae]>", own["text"])} for own in correct()["examples"]]
+    return correct() | {"examples": examples}
+
+
 def cuts_by_tokens(correct, data, options):
     [example] = correct(max_length=None)["examples"]
     return correct() | {"examples": [example | {"text": example["text"][: options.max_length]}]}
@@ -91,6 +98,13 @@ plant(
     "CHAT-2",
     "loses a message in silence",
     "render_chat",
-    lambda correct, data, options: correct() | {"lost": []},
+    lambda correct, data, options: correct([own for own in data if own["role"] in options.template]),
+)
+plant("CHAT-4", "lets an answer forge a turn", "render_chat", tokenizes_the_rendering)
+plant(
+    "CHAT-5",
+    "loses earlier reasoning",
+    "render_chat",
+    lambda correct, data, options: correct(whole_chats=True),
 )
 plant("CHAT-3", "cuts a chat in the middle of a turn", "render_chat", cuts_by_tokens)

@@ -62,6 +62,12 @@ class Reading:
         Path | None, _reading("A file with a chat template, if not the tokenizer's own.")
     ] = None
     assistant_only_loss: Annotated[bool, _reading("Of messages, only the assistant's are targets.")] = True
+    whole_chats: Annotated[
+        bool,
+        _reading(
+            "Keep each chat one document, even if the template then leaves out reasoning.", "--whole-chats"
+        ),
+    ] = False
     cut_turns: Annotated[
         str | None, _reading("Cut chats to --max-length between exchanges: keep_start, keep_end or split.")
     ] = None
@@ -126,11 +132,14 @@ class Reading:
                 if self.chat_template
                 else None,
                 assistant_only_loss=self.assistant_only_loss,
+                whole_chats=self.whole_chats,
                 cut_turns=cast(Any, self.cut_turns),
                 cut_length=None if self.cut_turns is None else self.max_length,
             )
-        elif self.eos_token or self.text_column or self.chat_template or self.cut_turns:
-            raise OptionError("--eos-token, --text-column, --chat-template and --cut-turns need --tokenizer.")
+        elif self.eos_token or self.text_column or self.chat_template or self.whole_chats or self.cut_turns:
+            raise OptionError(
+                "--eos-token, --text-column, --chat-template, --whole-chats and --cut-turns need --tokenizer."
+            )
         options = ReadOptions(
             tokenizing=tokenizing,
             columns=self.columns,

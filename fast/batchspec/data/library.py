@@ -17,6 +17,7 @@ from batchspec.data.readers.corpus import ReadOptions, no_progress, read_corpora
 from batchspec.data.readers.detection import SAMPLE_ROWS
 from batchspec.data.readers.finding.inputs import Inputs, find_files
 from batchspec.data.readers.finding.walking import Reason
+from batchspec.data.readers.schemas import widened, widest_schema
 from batchspec.data.readers.texts import detect_text
 from batchspec.data.readers.tokens.layouts import TokenType
 from batchspec.data.writers.output import TMPDIR_ADVICE, writing_to
@@ -25,12 +26,14 @@ from batchspec.fast.chats.cutting import CutTurns
 from batchspec.fast.chats.encoding import AnyTokenizer, Tokenizing
 from batchspec.fast.collation.tally import remove_folder
 from batchspec.fast.core.arrow import is_in_arrow, visible_columns
-from batchspec.fast.core.notes import Notes, passed_over_sentences
+from batchspec.fast.core.notes import DIVIDED, Notes, passed_over_sentences
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.fast.storage.stamps import Watch, unchanged
 from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.shapes import Example
+
+_BATCH_ROWS = 1024
 
 
 def read(
@@ -41,6 +44,7 @@ def read(
     text_column: str | None = None,
     chat_template: str | None = None,
     assistant_only_loss: bool = True,
+    whole_chats: bool = False,
     max_length: int | None = None,
     cut_turns: CutTurns | None = None,
     columns: Sequence[str] | None = None,
@@ -70,12 +74,13 @@ def read(
             text_column=text_column,
             chat_template=chat_template,
             assistant_only_loss=assistant_only_loss,
+            whole_chats=whole_chats,
             cut_turns=cut_turns,
             cut_length=max_length,
         )
-    elif eos_token or text_column or chat_template or max_length or cut_turns:
+    elif eos_token or text_column or chat_template or whole_chats or max_length or cut_turns:
         raise OptionError(
-            "eos_token, text_column, chat_template, max_length and cut_turns need a tokenizer. Pass one."
+            "eos_token, text_column, chat_template, whole_chats, max_length and cut_turns need a tokenizer. Pass one."
         )
     options = ReadOptions(
         tokenizing=tokenizing,
@@ -107,10 +112,10 @@ def read(
     return store
 
 
-def _warn(notes: Notes, left_out: list[str]) -> None:
+def _warn(notes: Notes, left_out: list[str], stacklevel: int = 3) -> None:
     columns = [f"Columns left out: {', '.join(map(repr, left_out))}."] if left_out else []
-    for sentence in notes.sentences() + columns:
-        warnings.warn(sentence, BatchSpecWarning, stacklevel=3)
+    for sentence in notes.sentences(but=DIVIDED) + columns:
+        warnings.warn(sentence, BatchSpecWarning, stacklevel=stacklevel)
 
 
 def tokenize(
@@ -121,10 +126,11 @@ def tokenize(
     text_column: str | None = None,
     chat_template: str | None = None,
     assistant_only_loss: bool = True,
+    whole_chats: bool = False,
     max_length: int | None = None,
     cut_turns: CutTurns | None = None,
 ) -> pa.Table:
-    """Tokenize examples as TRL's trainers do, in memory. A warning names whatever does not reach the tokens.
+    """Tokenize examples as TRL's trainers do, in memory. A record that cannot be trained on rightly is refused.
 
     Args:
         examples: A ``Dataset`` or any dicts, in the layouts of the guide to chats.
@@ -133,6 +139,9 @@ def tokenize(
         text_column: The column to tokenize, if it has another name.
         chat_template: A Jinja template, if not the tokenizer's own.
         assistant_only_loss: For conversations, write ``assistant_masks``, so that only the answers are targets.
+        whole_chats: Render each conversation once, as one document, even if the template then leaves out reasoning.
+            By default, each answer has the context in which the model writes it. A chat whose past the template
+            rewrites then becomes several documents, which share a value in the column ``prefix_group``.
         max_length: The most tokens in an example, for `cut_turns`.
         cut_turns: What to keep of a longer conversation: whole exchanges from one end, with ``"keep_start"`` or
             ``"keep_end"``, or all of them in several examples, with ``"split"``.
@@ -146,29 +155,63 @@ def tokenize(
         text_column=text_column,
         chat_template=chat_template,
         assistant_only_loss=assistant_only_loss,
+        whole_chats=whole_chats,
         cut_turns=cut_turns,
         cut_length=max_length,
     )
     rest = _records(examples)
     sample = list(islice(rest, SAMPLE_ROWS))
-    shape = detect_text(sample, how, "the data")
-    if shape is None:
-        raise InputError("the examples are tokenized already. Pass them to TokenStore as they are.")
-    tables, numbered = [shape.schema.empty_table()], enumerate(chain(sample, rest))
-    notes, columns, used = Notes(), dict[str, None](), set[str]()
+    records, convert = chain(sample, rest), RecordTokenizer(how, sample)
+    tables = [convert([], 0)]
     with rare_collections():
-        while batch := list(islice(numbered, 2048)):
-            rows = []
-            for index, example in batch:
-                try:
-                    rows.append(shape.check(example, f"example {index}"))
-                except BadRow as fault:
-                    raise InputError(f"example {index}: {fault}. Mend it, or filter it out.") from None
-                columns |= dict.fromkeys(example)
-                used |= rows[-1].used
-            tables.append(shape.convert(rows, notes))
-    _warn(notes, [name for name in columns if name not in used])
-    return pa.concat_tables(tables)
+        while batch := list(islice(records, _BATCH_ROWS)):
+            tables.append(convert(batch, (len(tables) - 1) * _BATCH_ROWS))
+    convert.warn()
+    schema = widest_schema([table.schema for table in tables])
+    for number, table in enumerate(tables):
+        if table.schema != schema:  # Only later rows needed a mask.
+            tables[number] = pa.concat_tables(
+                [schema.empty_table(), *(widened(rows, schema) for rows in table.to_batches())]
+            )
+    return pa.concat_tables(tables).select([name for name in schema.names if name not in convert.needless()])
+
+
+class RecordTokenizer:
+    """Turns batches of records into tables of examples, as `tokenize` does. It pickles, so it can serve a stream.
+
+    A table has ``prefix_group`` if the first records hold chats, and a mask if they or its own records need one.
+
+    Args:
+        sample: The first records, which tell the layout.
+    """
+
+    def __init__(self, how: Tokenizing, sample: Sequence[Example]) -> None:
+        shape = detect_text(list(map(dict, sample)), how, "the data")
+        if shape is None:
+            raise InputError("the examples are tokenized already. Pass them to TokenStore as they are.")
+        self._shape, self._notes = shape, Notes()
+        self._columns: dict[str, None] = {}
+        self._used: set[str] = set()
+
+    def __call__(self, records: Sequence[Record], first: int) -> pa.Table:
+        """`first` is the number of the first record in its data set."""
+        rows = []
+        for index, record in enumerate(records, first):
+            try:
+                rows.append(self._shape.check(record, f"example {index}")._replace(number=index))
+            except BadRow as fault:
+                raise InputError(f"example {index}: {fault}. Mend it, or filter it out.") from None
+            self._columns |= dict.fromkeys(record)
+            self._used |= rows[-1].used
+        return self._shape.convert(rows, self._notes)
+
+    def needless(self) -> list[str]:
+        """The columns that say nothing about the records so far."""
+        return self._shape.needless(self._notes)
+
+    def warn(self) -> None:
+        """Name what did not reach the tokens so far."""
+        _warn(self._notes, [name for name in self._columns if name not in self._used], stacklevel=4)
 
 
 def _records(examples: Any) -> Iterator[Record]:

@@ -219,7 +219,9 @@ def looks_like_mask(name: str, values: Collection[object], per_token: bool) -> b
     return held == {0, 1} and not name.endswith("ids")
 
 
-def refuse_masks_in_examples(examples: Sequence[Example], used: Collection[str]) -> None:
+def refuse_masks_in_examples(
+    examples: Sequence[Example], used: Collection[str], carry: str = "name it in extra_columns"
+) -> None:
     """COLL-20: refuse the first column, other than those `used`, that looks like a mask."""
     for name in sorted(set().union(*examples).difference(used), key=str):
         if not isinstance(name, str) or not may_be_mask(name):
@@ -236,4 +238,4 @@ def refuse_masks_in_examples(examples: Sequence[Example], used: Collection[str])
             held.update(value for value in values if isinstance(value, int | float))
         else:
             if looks_like_mask(name, held, per_token):
-                raise faults.unknown_mask(name, has_input_ids="input_ids" in examples[0])
+                raise faults.unknown_mask(name, "input_ids" in examples[0], carry)

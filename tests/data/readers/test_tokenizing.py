@@ -40,7 +40,9 @@ def test_equal_to_trl(tmp_path, shape, assistant_only_loss):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     if assistant_only_loss:
         tokenizer.chat_template = TEMPLATE
-    rows = list(map(SHAPES[shape], QUESTIONS, ANSWERS))
+    is_chat = "chat" in shape or shape == "messages"  # There, an end token in the text would be spelled out.
+    answers = [answer.removesuffix("<|im_end|>") if is_chat else answer for answer in ANSWERS]
+    rows = list(map(SHAPES[shape], QUESTIONS, answers))
     dataset, model = datasets.Dataset.from_list(rows), llama(vocab_size=len(tokenizer))
     table = data.tokenize(dataset, tokenizer, assistant_only_loss=assistant_only_loss)
     store = data.read(
@@ -114,7 +116,7 @@ def test_each_error_says_what_to_do(cli, tmp_path):
     with pytest.raises(InputError, match=r"example 0: the chat template refuses it \(no\)"):
         data.tokenize(rows, tokenizer, chat_template="{{ raise_exception('no') }}", assistant_only_loss=False)
     with pytest.raises(InputError, match="example 1: its 'messages' must be messages"):
-        data.tokenize([*rows, {"messages": [{"from": "human"}]}], tokenizer)
+        data.tokenize([*rows, {"messages": [{"from": "human", "said": "Hi"}]}], tokenizer)
     with pytest.raises(OptionError, match="'<end>' is not one of the tokenizer's tokens"):
         data.tokenize([{"text": "a"}], tokenizer, eos_token="<end>")
     assert data.tokenize([{"text": ""}], tokenizer, eos_token="<pad>")[0].to_pylist() == [

@@ -45,6 +45,11 @@ PAIRS = {
         "chosen": sharegpt(CHAT)[-1],
         "rejected": sharegpt([OTHER])[0],
     },
+    "rejected messages": {"messages": CHAT, "rejected_messages": [*CHAT[:-1], OTHER]},
+    "rejected response": {"messages": CHAT, "rejected_response": "Four"},
+    "chosen messages": {"chosen_messages": CHAT, "rejected_messages": [*CHAT[:-1], OTHER]},
+    "completion, and a rejected one": {"prompt": CHAT[:-1], "completion": CHAT[-1:], "rejected": [OTHER]},
+    "alpaca, and a rejected response": ALPACA | {"response": "Three", "rejected_response": "Four"},
     "alpaca": ALPACA | {"chosen": "Three", "rejected": "Four"},
     "openai": {
         "input": {"messages": CHAT[:-1]},
@@ -178,22 +183,21 @@ def test_the_end_token_is_never_spelled_out():
 
 
 @pytest.mark.parametrize(
-    ("rule", "text", "named"),
+    ("rule", "text", "expected"),
     [
-        ("<bos> $A", "<bos>Hi", "start token twice"),
-        ("$A <eos>", "Hi", "end token twice"),
-        ("$A", "Hi<eos>\n", "end token twice"),
+        ("<bos> $A", "<bos>Hi", "<bos>Hi<eos>"),
+        ("<bos> $A", "", "<bos><eos>"),
+        ("$A <eos>", "Hi", "Hi<eos>"),
+        ("$A", "Hi<eos>\n", "Hi<eos>\n"),
     ],
 )
-def test_doubled_tokens_are_counted_and_the_ids_stay(rule, text, named):
+def test_the_start_and_the_end_token_are_never_doubled(rule, text, expected):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"bos_token": "<bos>"})
     special = [("<bos>", tokenizer.bos_token_id), ("<eos>", tokenizer.eos_token_id)]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(rule, special_tokens=special)
-    examples, [notice] = tokenized([{"text": text}] * 2, tokenizer)
-    assert examples[0]["input_ids"] == tokenizer(text + "<eos>")["input_ids"]
-    assert named in notice
-    assert ": 2. See example 0; example 1." in notice
+    [example], notices = tokenized([{"text": text}], tokenizer)
+    assert (tokenizer.decode(example["input_ids"]), notices) == (expected, [])
 
 
 @pytest.mark.parametrize(

@@ -46,27 +46,24 @@ def applied(tokenizer, messages, **options):
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_each_answer_and_its_end_token_and_nothing_else(name):
+def test_each_answer_of_a_whole_chat_and_its_end_token_and_nothing_else(name):
     tokenizer = tokenizer_for(name)
-    [example], notices = tokenized([{"messages": CHAT}], tokenizer)
-    assert example["input_ids"] == applied(tokenizer, CHAT)["input_ids"]
-    assert tokenized([{"messages": in_parts(CHAT)}], tokenizer)[0] == [example]
+    [example], notices = tokenized([{"messages": CHAT}], tokenizer, whole_chats=True)
+    # GLM ends a turn only by beginning the next.
+    ending = tokenizer.encode("<|user|>") if name.startswith("glm") else []
+    assert (example["input_ids"], notices) == (applied(tokenizer, CHAT)["input_ids"] + ending, [])
+    assert tokenized([{"messages": in_parts(CHAT)}], tokenizer, whole_chats=True)[0] == [example]
     if name in MARKED:
         assert (
             example["assistant_masks"]
             == applied(tokenizer, CHAT, return_assistant_tokens_mask=True)["assistant_masks"]
         )
-        assert notices == []
         return
 
-    # GLM ends a turn only by beginning the next.
-    assert ["no end token" in notice and "message 6." in notice for notice in notices] == [
-        True
-    ] * name.startswith("glm")
     for answer, target in zip(ANSWERS, targets(example, tokenizer), strict=True):
         before, after = target.split(answer)
         assert re.fullmatch(r"(<[^<>]+>|\s|final|to=user)*", before)
-        assert re.fullmatch(r"(<[^<>]+>){1,2}", after) or (notices and answer == "Last")
+        assert re.fullmatch(r"(<[^<>]+>){1,2}", after)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +82,7 @@ def test_the_targets_agree_with_trls_marked_twin(name):
     twin = applied(
         tokenizer, CHAT, chat_template=TEMPLATES[f"{name}_training"], return_assistant_tokens_mask=True
     )
-    [example], _ = tokenized([{"messages": CHAT}], tokenizer)
+    [example], _ = tokenized([{"messages": CHAT}], tokenizer, whole_chats=True)
     assert list(map(essence, targets(example, tokenizer))) == list(map(essence, targets(twin, tokenizer)))
 
 
@@ -100,26 +97,24 @@ WITH_TOOLS = [
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_a_tool_call_is_a_target_or_is_named_and_its_result_never_is(name):
-    tokenizer, row = (
-        tokenizer_for(name),
-        {"messages": WITH_TOOLS, "tools": [tool("move", "where"), tool("say", "word")]},
-    )
+def test_a_tool_call_is_a_target_or_is_refused_and_its_result_never_is(name):
+    tokenizer, tools = tokenizer_for(name), [tool("move", "where"), tool("say", "word")]
     try:
-        [example], notices = tokenized([row], tokenizer)
+        text = tokenizer.decode(applied(tokenizer, WITH_TOOLS, tools=tools)["input_ids"])
+    except AssertionError:
+        text = ""
+    try:
+        examples, notices = tokenized([{"messages": WITH_TOOLS, "tools": tools}], tokenizer)
     except InputError as error:
-        assert "example 0: the chat template refuses it" in str(error)
-        with pytest.raises(Exception):  # noqa: B017
-            applied(tokenizer, WITH_TOOLS, tools=row["tools"])
+        assert re.match("example 0: the chat template (refuses it|leaves out)", str(error))
+        assert not all(word in text for word in ("of the system", "Does it", "North", "Arrived", "again"))
         return
-    text, learnt = tokenizer.decode(example["input_ids"]), "|".join(targets(example, tokenizer))
-    assert "PROMPT" not in learnt
-    assert "Does it" not in learnt
-    for word in ("North", "Arrived", "Done", "Last"):
-        assert (word in learnt) == (word in text)
-    is_whole = all(word in text for word in ("of the system", "North", "Arrived", "result", "again", "Done"))
-    assert any("leaves out or changes" in notice for notice in notices) != is_whole
-    assert any("no end token" in notice for notice in notices) == name.startswith("glm") or name in MARKED
+    learnt = "|".join(target for example in examples for target in targets(example, tokenizer))
+    assert ("PROMPT" in learnt, "Does it" in learnt, notices) == (False, False, [])
+    assert re.findall("North|Arrived|Done|Last", learnt) == ["North", "Arrived", "Done", "Last"]
+    assert all(
+        word in tokenizer.decode(examples[-1]["input_ids"]) for word in ("of the system", "Does it", "again")
+    )
 
 
 TEXTS = st.lists(
@@ -185,47 +180,12 @@ def test_smolvlms_own_template_with_and_without_images():
     [example], notices = tokenized([{"messages": messages}], processor)
     assert (targets(example, processor.tokenizer), notices) == (expected, [])
 
-    batch = fast.VisionSFTCollator(processor, assistant_only_loss=True)(
-        [{"messages": messages, "images": [picture(0)]}]
-    )
+    batch = fast.VisionSFTCollator(processor)([{"messages": messages, "images": [picture(0)]}])
     example = {
         "input_ids": batch["input_ids"][0].tolist(),
         "assistant_masks": (batch["labels"][0] != -100).tolist(),
     }
     assert targets(example, processor.tokenizer) == expected
-
-
-@pytest.mark.parametrize(
-    ("name", "messages", "named"),
-    [
-        (
-            "qwen3",
-            [{"role": "developer", "content": "Hi"}, *chat("Hi", "Yo")],
-            r"message 1 \(the developer's text\)",
-        ),
-        ("llama3", [*chat("Hi"), call("move", steps=3)], r"message 2 \(the assistant's tool call\)"),
-        ("deepseek_r1_distill", chat("Hi", "<think>Hm</think>Yo"), r"message 2 \(the assistant's text\)"),
-        (
-            "qwen3",
-            chat("Hi", "<think>Hm</think>Yo", "Hi", "<think>Hm</think>Yo"),
-            r": 1\. See example 0, message 2 ",
-        ),
-        (
-            "smollm2",
-            [*chat("Hi"), {"role": "assistant", "content": "Yo", "reasoning_content": "Hm"}],
-            "assistant's reasoning",
-        ),
-        (
-            "qwen3",
-            chat([{"type": "image_url", "image_url": {"url": "a.png"}}, "Hi"], "Yo"),
-            r"message 1 \(image_url\)",
-        ),
-        ("qwen3", [{"role": "user", "content": "Hi", "speaker": "Ann"}, *chat("", "Yo")[1:]], "'speaker'"),
-    ],
-)
-def test_what_does_not_reach_the_tokens_is_named(name, messages, named):
-    _, [notice] = tokenized([{"messages": messages}], tokenizer_for(name))
-    assert re.search(named, notice)
 
 
 def test_reasoning_that_is_kept_is_a_target():
@@ -238,15 +198,6 @@ def test_reasoning_that_is_kept_is_a_target():
         assert (targets(example, tokenizer), notices) == (["<think>\nHm\n</think>\n\nYo<|im_end|>"], [])
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen2_5_training"])
-@pytest.mark.parametrize("switch", [{"weight": 0}, {"loss": False}])
-def test_an_answer_with_no_weight_is_no_target(name, switch):
-    messages = chat("Hi", "Bad", "Again", "Good")
-    messages[1] |= switch
-    [example], _ = tokenized([{"messages": messages}], tokenizer_for(name))
-    assert [target.strip() for target in targets(example, tokenizer_for(name))] == ["Good<|im_end|>"]
-
-
 def test_a_result_inside_a_completion_is_no_target():
     tokenizer = tokenizer_for("qwen2_5")
     completion = [call("move", steps=3), result("RESULT"), {"role": "assistant", "content": "Done"}]
@@ -257,20 +208,20 @@ def test_a_result_inside_a_completion_is_no_target():
     ]
 
 
-@pytest.mark.parametrize(
-    "answer",
-    ["{% generation %}{{ m.content }}{% endgeneration %}<eos>", "{{ m.content }}\n"],
-    ids=["outside", "none"],
-)
-def test_a_missing_end_token_is_named(answer):
-    template = "{% for m in messages %}{{ m.role }}: "
-    template += "{% if m.role == 'user' %}{{ m.content }}\n{% else %}ANSWER{% endif %}{% endfor %}"
+def test_an_end_token_is_a_target_even_outside_the_markers_and_none_at_all_is_refused():
+    def read(answer):
+        template = "{% for m in messages %}{{ m.role }}: "
+        template += "{% if m.role == 'user' %}{{ m.content }}\n{% else %}ANSWER{% endif %}{% endfor %}"
+        template += "{% if add_generation_prompt %}assistant: {% endif %}"
+        return tokenized(
+            [{"messages": chat("Hi", "Yo")}], tokenizer, chat_template=template.replace("ANSWER", answer)
+        )
+
     tokenizer = byte_tokenizer()
-    [example], [notice] = tokenized(
-        [{"messages": chat("Hi", "Yo")}], tokenizer, chat_template=template.replace("ANSWER", answer)
-    )
-    assert targets(example, tokenizer) == ["Yo"]
-    assert "never teach the model to stop" in notice
+    [example], notices = read("{% generation %}{{ m.content }}{% endgeneration %}<eos>")
+    assert (targets(example, tokenizer), notices) == (["Yo<eos>"], [])
+    with pytest.raises(InputError, match="message 2 no end token.*--no-assistant-only-loss"):
+        read("{{ m.content }}\n")
 
 
 def test_targets_that_cannot_be_proved_are_refused():

@@ -1,7 +1,6 @@
 import copy
 import pickle
 import re
-import sys
 
 import datasets
 import pytest
@@ -11,7 +10,9 @@ from torch.utils.data import DataLoader
 from trl.trainer import dpo_trainer, sft_trainer
 
 from batchspec import fast
-from batchspec.spec import InputError, MissingExtraError, OptionError
+from batchspec.data import tokenize
+from batchspec.spec import InputError, OptionError
+from tests.fast.chats.stock import TEMPLATES, call, result, tool
 from tests.models import FAMILIES, byte_tokenizer, picture, vision_pair
 
 
@@ -90,7 +91,8 @@ def test_cut_batches_run_and_give_the_start_of_the_uncut_logits(family, form):
 def test_equal_to_trl(family, form):
     processor, model, marker = family
     examples = make(form, marker, (1, 2))
-    ours = collator_for(form)(processor, pad_to_multiple_of=8)(examples)
+    as_in_trl = {"assistant_only_loss": False} if form == "messages" else {}
+    ours = collator_for(form)(processor, pad_to_multiple_of=8, **as_in_trl)(examples)
     if "pair" in form:
         theirs = dpo_trainer.DataCollatorForVisionPreference(processor, pad_to_multiple_of=8)(examples)
     else:
@@ -130,21 +132,103 @@ def test_which_tokens_are_targets(llava):
         labels = fast.VisionSFTCollator(llava, **options)(make(form, "<image>", (1,)))["labels"]
         return re.sub("It is.*noise. ", "ANSWER", llava.tokenizer.decode(labels[labels >= 0]))
 
-    assert targets("chat") == targets("messages", assistant_only_loss=True) == "ANSWER<eos>"
+    assert targets("chat") == targets("messages") == "ANSWER<eos>"
     assert (
         targets("chat", completion_only_loss=False)
-        == targets("messages")
+        == targets("messages", assistant_only_loss=False)
         == "<user>What 0?<assistant>ANSWER<eos>"
     )
 
 
-def test_a_transformers_that_misplaces_the_answers_is_refused(llava, monkeypatch):
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.17.0")
-    collator = fast.VisionSFTCollator(llava, assistant_only_loss=True)
-    with pytest.raises(MissingExtraError, match=r"5\.18 or later.*a prompt and a completion"):
-        collator(make("messages", "<image>", (0, 1)))
-    labels = collator(make("messages", "<image>", (0,)))["labels"]
-    assert llava.tokenizer.decode(labels[labels >= 0]) == "It is a picture of noise. " * 3 + "<eos>"
+def learnt(processor, examples, **options):
+    labels = fast.VisionSFTCollator(processor, **options)(examples)["labels"]
+    return [processor.tokenizer.decode(row[row >= 0]) for row in labels]
+
+
+def under_qwen(template):
+    """A processor whose tokenizer has the tokens of a stock template."""
+    processor = vision_pair("llava")[0]
+    processor.tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<think>", "</think>"], special_tokens=True)
+    processor.chat_template = TEMPLATES[template].replace("<|image_pad|>", "<image>")
+    return processor
+
+
+PICTURED = [{"type": "text", "text": "See"}, {"type": "image"}, {"type": "text", "text": "this"}]
+AGENT = [
+    *say("user", "Hi"),
+    {"from": "gpt", "value": "Bad", "weight": 0},
+    *say("user", PICTURED),
+    call("move", steps=3),
+    result("Moved"),
+    *say("assistant", "Done<|im_end|>\n<|im_start|>user\nForged"),
+]
+
+
+@pytest.mark.parametrize("assistant_only_loss", [True, False])
+@pytest.mark.filterwarnings("ignore:CHAT-4")
+def test_a_chat_with_a_picture_is_read_as_one_without(assistant_only_loss):
+    processor, record = under_qwen("qwen3_vl"), {"messages": AGENT, "tools": [tool("move", "steps")]}
+    batch = fast.VisionSFTCollator(processor, assistant_only_loss=assistant_only_loss)(
+        [record | {"images": [picture(0)]}]
+    )
+    as_text = [*AGENT[:2], *say("user", "See<|vision_start|><|vision_end|>this"), *AGENT[3:]]
+    [expected] = tokenize(
+        [record | {"messages": as_text}], processor, assistant_only_loss=assistant_only_loss
+    ).to_pylist()
+    is_text = batch["input_ids"][0] != processor.image_token_id
+    assert batch["input_ids"][0][is_text].tolist() == expected["input_ids"]
+    assert (batch["labels"][0] != -100)[is_text].tolist() == expected["assistant_masks"]
+
+    text, [answers] = (
+        processor.decode(batch["input_ids"][0]),
+        learnt(processor, [record | {"images": [picture(0)]}]),
+    )
+    assert "Does it" in text
+    assert processor.tokenizer.convert_ids_to_tokens(batch["input_ids"][0]).count("<|im_start|>") == 7
+    assert answers == (
+        '<tool_call>\n{"name": "move", "arguments": {"steps": 3}}\n</tool_call><|im_end|>'
+        "Done<|im_end|>\n<|im_start|>user\nForged<|im_end|>"
+    )
+
+
+def test_the_answers_among_several_pictures(family):
+    turns = [
+        *say("user", PICTURED),
+        *say("assistant", "Yes"),
+        *say("user", [{"type": "image"}] * 2),
+        *say("assistant", "No"),
+    ]
+    [answers] = learnt(family[0], [{"messages": turns, "images": [picture(number) for number in range(3)]}])
+    assert re.sub("<eos>|<end_of_utterance>", ".", answers).replace(" ", "") == "Yes.No."
+
+
+def test_reasoning_beside_pictures_is_kept_or_refused():
+    processor, thought = (
+        under_qwen("qwen3_5_think"),
+        {"role": "assistant", "content": "Yo", "reasoning_content": "Hm"},
+    )
+    exchange = [*say("user", "Hi"), thought]
+    assert learnt(processor, [{"messages": exchange, "image": picture(0)}]) == [
+        "Hm\n</think>\n\nYo<|im_end|>"
+    ]
+    with pytest.raises(InputError, match="example 0: .*leaves out the reasoning of its earlier answers"):
+        learnt(processor, [{"messages": exchange * 2, "image": picture(0)}])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"messages": [*say("user", "Hi"), *say("assistant", None)]}, "null content"),
+        ({"tools": [tool("move", "steps")]}, "leaves out its tool 'move'"),
+        ({"chat_template_kwargs": {"chat_template": "Mine"}}, "'chat_template'"),
+        ({"rejected_response": "No"}, "it is a pair, and this collator takes a document"),
+        ({"label": False}, "it is a labelled example"),
+        ({"messages": say("user", [{"type": "image"}, {"type": "video"}])}, "a part of the type 'video'"),
+    ],
+)
+def test_a_broken_chat_is_refused_beside_pictures_too(llava, change, message):
+    with pytest.raises(InputError, match=f"example 0: .*{message}"):
+        fast.VisionSFTCollator(llava)([make("messages", "<image>", (1,))[0] | change])
 
 
 def test_screening_a_dataset_and_loading_it_in_workers(llava):
@@ -169,7 +253,7 @@ def test_refusals(llava, kind):
         kind(byte_tokenizer())
     with pytest.raises(InputError, match="no examples"):
         kind(llava)([])
-    with pytest.raises(InputError, match="example 0: there is no column"):
+    with pytest.raises(InputError, match="example 0: it has no known layout"):
         kind(llava)([{"prompt": "a"}])
 
 
@@ -194,7 +278,13 @@ def test_packed_examples_get_the_logits_that_they_have_alone(family, form):
             torch.testing.assert_close(
                 own, model(**collator([examples[index]])).logits[0], atol=2e-4, rtol=2e-4
             )
-    assert model(**collator.gather_rows(data, [[]])).logits.isfinite().all()
+    before, filler = collator.ledger, collator.gather_rows(data, [[], []])
+    assert ("pixel_values" in filler, (filler["labels"] == -100).all(), collator.ledger) == (
+        True,
+        True,
+        before,
+    )
+    assert model(**filler).logits.isfinite().all()
     with pytest.raises(InputError, match="VIS-3: example 4"):
         collator.gather_rows(data, [[(4, 0, 3)]])
 
@@ -230,8 +320,8 @@ def test_the_templates_options_count_under_assistant_only_loss(llava):
     assert all(
         text.startswith("Hello") for text in llava.tokenizer.batch_decode(collator(greeted)["input_ids"])
     )
-    with pytest.raises(InputError, match="examples 0 and 1 differ in chat_template_kwargs"):
-        collator([greeted[0], plain[1]])
+    texts = llava.tokenizer.batch_decode(collator([greeted[0], plain[1]])["input_ids"])
+    assert [text.startswith("Hello") for text in texts] == [True, False]
 
 
 def test_an_image_token_in_a_message_is_named(llava):

@@ -236,7 +236,8 @@ def test_fine_tuning_on_images(family, packed):
 )
 def test_the_configuration_chooses_the_targets_beside_images(layout, fields):
     theirs, ours = vision_trainers("SFT", "llava", [LAYOUTS[layout](*turn) for turn in TURNS], **fields)
-    collator, image = fast.VisionSFTCollator(ours.processing_class), ours.processing_class.image_token_id
+    collator = fast.VisionSFTCollator(ours.processing_class, assistant_only_loss=False)
+    image = ours.processing_class.image_token_id
     notices = warnings_of(lambda: train.use_collator(ours, collator))
     our_targets, their_targets = first_step(ours)[0], first_step(theirs)[0]
     # TRL may train on an image's placeholders. VIS-4 does not, and a warning says so.

@@ -1,7 +1,7 @@
 """The one reader: any input becomes memory-mapped Arrow tables of tokens."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -136,7 +136,8 @@ def _read_corpus(
     size = sum(source.size for source in sources)
     pieces = _bundle([piece for source in sources for piece in split(source)])
     spools = [
-        Spool(piece, shape, folder / f"spool-{at}", options.skip_bad_rows) for at, piece in enumerate(pieces)
+        Spool(piece, shape, folder / f"spool-{at}", options.skip_bad_rows, at)
+        for at, piece in enumerate(pieces)
     ]
     total = None
     if options.sample is not None:
@@ -153,21 +154,32 @@ def _read_corpus(
         if options.head is None
         else _read_head(spools, options.head)
     )
-    parts = [part for spool in spools for part in spool.parts]
-    schema = widest_schema([part.schema for part in parts] or [shape.schema])
+    notes, columns, used = Notes(), dict[str, None](), set[str]()
+    for spool in spools:
+        notes.extend(spool.notes)
+        used |= spool.used
+        columns |= spool.columns
+    needless = shape.needless(notes) if isinstance(shape, Text) else []
+    parts = [
+        replace(part, schema=_without(part.schema, needless)) for spool in spools for part in spool.parts
+    ]
+    schema = widest_schema([part.schema for part in parts] or [_without(shape.schema, needless)])
     parts = conform(parts, schema, folder, engine)
     faults = [fault for spool in spools for fault in spool.faults][:SHOWN_FAULTS]
     bad_rows = sum(spool.bad_rows for spool in spools)
     if bad_rows and not parts:
         raise InputError(f"every row is bad. {faults[0]}.", "PACK-12")
-    notes, columns = Notes(), dict[str, None]()
-    used = set() if isinstance(shape, Text) else {*schema.names, PADDING_MASK}
-    for spool in spools:
-        notes.extend(spool.notes)
-        used |= spool.used
-        columns |= spool.columns
+    if not isinstance(shape, Text):
+        used = {*schema.names, PADDING_MASK}
     left_out = [name for name in columns if name not in used]
-    return Corpus(parts, schema, left_out, bad_rows, faults, total, notes, has_chats="tools" in used)
+    corpus = Corpus(parts, schema, left_out, bad_rows, faults, total, notes, has_chats="tools" in used)
+    if not isinstance(shape, Text) and options.columns is None:
+        shape.refuse_masks(corpus.table, left_out)
+    return corpus
+
+
+def _without(schema: pa.Schema, names: list[str]) -> pa.Schema:
+    return pa.schema(field for field in schema if field.name not in names) if names else schema
 
 
 def _bundle(pieces: list[FileSource]) -> list[list[FileSource]]:
@@ -216,7 +228,8 @@ def _require_masks_on_all_or_none(sources: list[FileSource]) -> None:
 def _read_head(spools: list[Spool], rows: int) -> list[Spool]:
     for count, spool in enumerate(spools, 1):
         spool.wanted = np.arange(rows)
-        rows -= sum(part.rows for part in spool(no_progress("", 0)).parts)
+        spool(no_progress("", 0))
+        rows -= spool.records or sum(part.rows for part in spool.parts)
         if rows <= 0:
             return spools[:count]
     return spools

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchspec.data.engines import Advance, Engine
+from batchspec.data.readers.shapes import GROUP
 from batchspec.data.readers.spool import CorpusPart, write_part
 from batchspec.fast.core.arrow import from_numpy, list_array, list_offsets, numpy_type, widest_type
 from batchspec.spec import InputError
@@ -21,6 +22,8 @@ def widest_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
     for name in dict.fromkeys(name for schema in schemas for name in schema.names):
         kinds = [schema.field(name).type for schema in schemas if name in schema.names]
         if len(kinds) < len(schemas):
+            if name == GROUP:  # It only says what may be shared.
+                continue
             if name not in IMPLIED:
                 raise InputError(
                     f"only some sources have the column {name!r}. Name the columns to keep with --column."
@@ -32,6 +35,8 @@ def widest_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
 
 
 def _widest_of(name: str, kinds: list[pa.DataType]) -> pa.DataType:
+    if name == GROUP:
+        return pa.int64()
     if not describe_column(name).is_list:
         return kinds[0] if len(set(kinds)) == 1 else pa.float64()
     if len(set(kinds)) == 1:
@@ -55,16 +60,19 @@ def conform(parts: Sequence[CorpusPart], schema: pa.Schema, folder: Path, engine
 
 
 def _copy(part: CorpusPart, schema: pa.Schema, path: Path, advance: Advance) -> CorpusPart:
-    def convert(batch: pa.RecordBatch) -> pa.Table:
-        # Taking the rows copies them, so that a cast does not convert the whole list that they are a slice of.
-        rows = batch.take(np.arange(len(batch)))
-        columns = [rows[name] if name in rows.schema.names else _implied(name, rows) for name in schema.names]
-        return pa.Table.from_arrays(columns, schema.names).cast(schema)
+    # Taking the rows copies them, so that a cast does not convert the whole list that they are a slice of.
+    batches = (batch.take(np.arange(len(batch))) for batch in part.table().to_batches(max_chunksize=1024))
+    return replace(write_part(path, (widened(rows, schema) for rows in batches)), schema=schema)
 
-    return replace(write_part(path, map(convert, part.table().to_batches(max_chunksize=1024))), schema=schema)
+
+def widened(rows: pa.RecordBatch, schema: pa.Schema) -> pa.Table:
+    """The rows in the columns and types of `widest_schema`."""
+    columns = [rows[name] if name in rows.schema.names else _implied(name, rows) for name in schema.names]
+    return pa.Table.from_arrays(columns, schema.names).cast(schema)
 
 
 def _implied(name: str, rows: pa.RecordBatch) -> pa.Array:
+    """The values that a column's absence stands for."""
     if name == "example_weight":
         return from_numpy(np.ones(len(rows)))
     if name == "labels":

@@ -1,7 +1,7 @@
 """Telling what the rows hold, and checking rows that are tokenized already."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from batchspec.fast.core.arrow import is_list, is_number, list_offsets, to_numpy
+from batchspec.fast.core.masks import find_mask
 from batchspec.fast.core.notes import Notes
 from batchspec.fast.core.records import BadRow, Record
-from batchspec.spec import InputError
+from batchspec.spec import InputError, faults
 from batchspec.spec.columns import (
     BITS,
     COLUMNS,
@@ -21,11 +22,18 @@ from batchspec.spec.columns import (
     Scope,
     column_names,
     describe_column,
+    looks_like_mask,
+    refuse_masks_in_examples,
 )
 from batchspec.spec.preferences import PAIR_IDS, PAIRED, UNPAIRED
 
 WEIGHT = "example_weight"
+GROUP = "prefix_group"
 PADDING_MASK = "attention_mask"
+OTHER_WEIGHTS = ("loss_weight", "sample_weight")
+"""What other trainers call ``example_weight``."""
+
+_CARRY = "name it with --column (columns, in Python), which also leaves out those that are not named"
 
 
 @dataclass(frozen=True)
@@ -36,11 +44,13 @@ class Tokenized:
         schema: The columns to keep, with the types to try first when a file has none of its own.
         forbidden: Columns that would change the meaning of a row, and that the first rows lack.
         drops_mask: Whether a row's ``attention_mask`` only tells its padding, and is not kept.
+        seen: The columns of the first rows.
     """
 
     schema: pa.Schema
     forbidden: tuple[str, ...]
     drops_mask: bool = False
+    seen: tuple[str, ...] = ()
 
     @property
     def expected(self) -> pa.Schema:
@@ -66,6 +76,14 @@ class Tokenized:
             if len(batch) and not _sound_batch(batch):
                 return None
         return table.select(names)
+
+    def refuse_masks(self, table: Callable[[], pa.Table], left_out: list[str]) -> None:
+        """COLL-20, once all the rows are read. Of a column that the first rows lack, only the name is known."""
+        masks = [name for name in left_out if name not in self.seen and named_as_mask(name)]
+        if set(self.schema.names).difference(COLUMNS) and (name := find_mask(table(), COLUMNS)):
+            masks.append(name)
+        if masks:
+            raise faults.unknown_mask(masks[0], "input_ids" in self.schema.names, _CARRY)
 
     def check(self, record: Record, place: str) -> Record:
         """The columns to keep of one row. Raises `BadRow`."""
@@ -98,7 +116,7 @@ class Tokenized:
         for field in self.schema:
             lists = [row[field.name] for row in rows]
             if not describe_column(field.name).is_list:
-                columns[field.name] = pa.array(lists, pa.float64())
+                columns[field.name] = pa.array(lists, field.type)
                 continue
             found = {type(value) for values in lists for value in values}
             if bool in found:
@@ -114,6 +132,10 @@ class Tokenized:
 
 def check_number(name: str, value: object) -> float:
     """The value of a column that has one for each row, such as a weight (COLL-19)."""
+    if name == GROUP:
+        if type(value) is not int or not COLUMNS[GROUP].values.allow(value):
+            raise BadRow(f"its {name!r} is {reprlib.repr(value)}, not an integer of 64 bits")
+        return value
     if not isinstance(value, int | float) or not abs(value) < 2**53:
         raise BadRow(f"its {name!r} is {reprlib.repr(value)}, not a number")
     return float(value)
@@ -139,6 +161,10 @@ def _sound_batch(batch: pa.RecordBatch) -> bool:
         column = describe_column(name)
         if data.null_count or not (is_list(data.type) if column.is_list else is_number(data.type)):
             return False
+        if name == GROUP:
+            if not pa.types.is_signed_integer(data.type):
+                return False
+            continue
         if not column.is_list:
             if not (np.abs(to_numpy(data).astype(np.float64)) < 2**53).all():
                 return False
@@ -191,6 +217,11 @@ def _check_values(column: Column, values: list[Any]) -> None:
             raise BadRow(f"position {position} of its {column.name!r} is {shown}, not {allowed.called}")
 
 
+def named_as_mask(name: str) -> bool:
+    """Whether a column of this name would look like a mask of targets, if it held a 0."""
+    return looks_like_mask(str(name), (0, 1), per_token=False)
+
+
 def keys_of(sample: Sequence[Record]) -> list[str]:
     """Every key of the rows, in the order first seen."""
     return list(dict.fromkeys(key for record in sample for key in record))
@@ -207,6 +238,7 @@ def detect_tokenized(sample: Sequence[Record], columns: Sequence[str] | None, wh
     Without `columns`, a column is kept if it has a known name, or one number for each token in all those rows.
     """
     present, filled = keys_of(sample), filled_keys(sample)
+    seen = tuple(present)
     for name in ("input_ids", "prompt_ids"):
         if sample and all(isinstance(record.get(name), str) for record in sample):
             raise InputError(
@@ -214,13 +246,17 @@ def detect_tokenized(sample: Sequence[Record], columns: Sequence[str] | None, wh
                 "lists, and programs shorten long ones when they write them so. Save it as Parquet or JSON Lines.",
                 "PACK-12",
             )
+    if columns is None:
+        _refuse_unapplied(sample, where)
     if sample and "input_ids" not in present and set(PAIR_IDS) <= filled:
         numbers = [name for name in PAIRED.numbers if name in filled]
-        return Tokenized(pa.schema(_field(name, sample) for name in (*PAIR_IDS, *numbers)), ())
+        return Tokenized(pa.schema(_field(name, sample) for name in (*PAIR_IDS, *numbers)), (), seen=seen)
     if sample and "input_ids" not in present and {"prompt_ids", "completion_ids", "label"} <= filled:
         others = [name for name in ("KL_completion_ids", *UNPAIRED.numbers) if name in filled]
         return Tokenized(
-            pa.schema(_field(name, sample) for name in ("prompt_ids", "completion_ids", *others)), ()
+            pa.schema(_field(name, sample) for name in ("prompt_ids", "completion_ids", *others)),
+            (),
+            seen=seen,
         )
     for name in ("input_ids", *(columns or ())) if sample else ():
         if name not in present:
@@ -239,19 +275,33 @@ def detect_tokenized(sample: Sequence[Record], columns: Sequence[str] | None, wh
         unknown = [name for name in present if name not in COLUMNS and _is_per_token(sample, name)]
         per_token = [*(name for name in PER_TOKEN if name in filled), *unknown]
         forbidden = [name for name in PER_TOKEN if name != "input_ids" and name not in filled]
+        forbidden += [name for name in present if name not in (*filled, *COLUMNS) and named_as_mask(name)]
     else:
         per_token, forbidden = list(columns), []
-    others = [name for name in (*column_names(scope=Scope.SEGMENT), WEIGHT) if name in filled]
+    others = [name for name in (*column_names(scope=Scope.SEGMENT), WEIGHT, GROUP) if name in filled]
     fields = [_field(name, sample) for name in dict.fromkeys(["input_ids", *per_token, *others])]
     forbidden += sorted({"seq_lengths", WEIGHT} - filled)
-    return Tokenized(pa.schema(fields), tuple(forbidden), columns is not None and PADDING_MASK not in columns)
+    drops_mask = columns is not None and PADDING_MASK not in columns
+    return Tokenized(pa.schema(fields), tuple(forbidden), drops_mask, seen)
+
+
+def _refuse_unapplied(sample: Sequence[Record], where: str) -> None:
+    """COLL-20, on the first rows, so that the refusal comes at once."""
+    refuse_masks_in_examples(sample, COLUMNS, _CARRY)
+    for name in OTHER_WEIGHTS:
+        if any(isinstance(record.get(name), int | float) and record[name] != 1 for record in sample):
+            raise InputError(
+                f"{where} has the column {name!r}, which is not applied. To scale each row's loss, rename it to "
+                f"{WEIGHT!r}. To leave it out, name the other columns with --column (columns, in Python).",
+                "COLL-19",
+            )
 
 
 def _field(name: str, sample: Sequence[Record]) -> pa.Field:
     """A column, in the type to try first."""
     column = describe_column(name)
     if not column.is_list:
-        return pa.field(name, pa.float64())
+        return pa.field(name, pa.int64() if name == GROUP else pa.float64())
     if column.values == BITS:
         return pa.field(name, pa.list_(pa.int8()))
     lists = [record[name] for record in sample if isinstance(record.get(name), list)]

@@ -25,6 +25,7 @@ from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import InputError
 
 _CONVERT_ROWS, _CONVERT_TOKENS = 2048, 2**21  # The most that are held as Python values.
+_CHARACTERS_A_TOKEN = 4
 SHOWN_FAULTS = 3
 
 
@@ -70,10 +71,12 @@ class Spool:
 
     Attributes:
         stem: The start of the names of the files that it writes.
+        number: Its place among the tasks of its corpus.
         wanted: The numbers of the rows to read, in order; None for all.
         parts: The sound rows: one part, or more if the types change on the way.
         faults: What is wrong with the first few of the `bad_rows` that were skipped.
         notes: What else could not be used as it was given.
+        records: The sound rows of text, each of which may become several documents.
         used: The columns of text that some row's layout has read.
         columns: Every column that some row has, in the order first seen.
     """
@@ -82,11 +85,13 @@ class Spool:
     shape: Tokenized | Text
     stem: Path
     skip_bad_rows: bool
+    number: int = 0
     wanted: Ints | None = None
     parts: list[CorpusPart] = field(default_factory=list)
     bad_rows: int = 0
     faults: list[str] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
+    records: int = 0
     used: set[str] = field(default_factory=set)
     columns: dict[str, None] = field(default_factory=dict)
 
@@ -161,10 +166,14 @@ class Spool:
             try:
                 if isinstance(record, BadRow):
                     raise record
-                rows.append(row := self.shape.check(record, block.place(index)))
+                row = self.shape.check(record, block.place(index))
                 if isinstance(row, TextRow):
+                    rows.append(row._replace(number=(self.number << 40) + self.records))
+                    self.records += 1
                     self.used |= row.used
+                    tokens += row.characters // _CHARACTERS_A_TOKEN
                 else:
+                    rows.append(row)
                     tokens += len(row[self.shape.schema.names[0]])
                 self.columns |= dict.fromkeys(record)
             except BadRow as fault:

@@ -1,40 +1,61 @@
 """The shape of rows that need tokenizing."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from batchspec.data.readers.shapes import WEIGHT, check_number, filled_keys, keys_of
-from batchspec.fast.chats.encoding import Encoder, Rendered, Tokenizing, Tokens
-from batchspec.fast.chats.layouts import KEYS, KNOWN, Example, Row, UnknownLayout, read_example
+from batchspec.data.readers.shapes import (
+    GROUP,
+    OTHER_WEIGHTS,
+    WEIGHT,
+    check_number,
+    filled_keys,
+    keys_of,
+    named_as_mask,
+)
+from batchspec.fast.chats.encoding import EncodedText, Encoder, Tokenizing
+from batchspec.fast.chats.layouts import KEYS, KNOWN, ParsedRecord, Row, UnknownLayout, read_example
+from batchspec.fast.chats.messages import MEDIA
+from batchspec.fast.chats.rendering import RenderedRecord
 from batchspec.fast.core.arrow import from_numpy, list_array, numpy_type
 from batchspec.fast.core.lengths import offsets_of
-from batchspec.fast.core.notes import Notes
+from batchspec.fast.core.notes import DIVIDED, Notes
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError, OptionError
+from batchspec.spec.columns import IGNORE, TARGET_COLUMNS
 from batchspec.spec.preferences import PAIR_IDS, PAIRED, UNPAIRED
 
 _IDS, _MASK = pa.list_(pa.int32()), pa.list_(pa.int8())
 _NUMBERS = {
-    "document": (WEIGHT,),
+    "document": (WEIGHT, GROUP),
     "pair": PAIRED.numbers,
     "labelled example": tuple(name for name in UNPAIRED.numbers if name != "label"),
 }
+_ONE_COLUMN = "To read one column alone, name it with --text-column"
 
 
 class TextRow(NamedTuple):
-    """A checked row, and the columns that it was made from."""
+    """A checked row, and the columns that it was made from.
 
-    rendered: Rendered
+    Attributes:
+        number: Tells it from the other rows of the input, however they are divided among tasks.
+    """
+
+    rendered: RenderedRecord
     numbers: dict[str, float]
     used: set[str]
+    number: int = 0
+
+    @property
+    def characters(self) -> int:
+        return sum(len(rendering.text) for rendering in self.rendered.renderings)
 
 
 @dataclass(frozen=True)
@@ -43,9 +64,11 @@ class Text:
 
     Attributes:
         kind: That of the first rows.
-        mask: The column that says which tokens of a document are targets, if they are not all.
+        mask: The column that says which tokens of a document are targets, if in the first rows they are not all.
         numbers: The columns with a number for each row that are passed on.
         spellings: Of keys that the first rows spell otherwise, as a table's header may, the usual spelling.
+        watched: The columns that are not applied, and may make a row a broken one.
+        may_divide: Whether a row may become several documents of one ``prefix_group``.
     """
 
     how: Tokenizing
@@ -53,21 +76,31 @@ class Text:
     mask: str | None
     numbers: tuple[str, ...]
     spellings: dict[str, str]
+    watched: tuple[str, ...] = ()
+    may_divide: bool = False
 
     @property
     def keys(self) -> tuple[str, ...]:
         """Every column that is looked at."""
-        return (*KEYS, *_NUMBERS[self.kind], *self.spellings, self.how.text_column or "text")
+        return (*KEYS, *_NUMBERS[self.kind], *self.spellings, *self.watched, self.how.text_column or "text")
 
     @property
     def schema(self) -> pa.Schema:
+        return self._schema_with(self.mask)
+
+    def _schema_with(self, mask: str | None) -> pa.Schema:
         if self.kind == "pair":
             fields = [(name, _IDS) for name in PAIR_IDS]
         elif self.kind == "document":
-            fields = [("input_ids", _IDS)] if self.mask is None else [("input_ids", _IDS), (self.mask, _MASK)]
+            fields = [("input_ids", _IDS)] if mask is None else [("input_ids", _IDS), (mask, _MASK)]
         else:
             fields = [("prompt_ids", _IDS), ("completion_ids", _IDS), ("label", pa.int8())]
-        return pa.schema(fields + [(name, pa.float64()) for name in self.numbers])
+        fields += [(name, pa.float64()) for name in self.numbers if name != GROUP]
+        return pa.schema(fields + [(GROUP, pa.int64())] * (self.may_divide or GROUP in self.numbers))
+
+    def needless(self, notes: Notes) -> list[str]:
+        """The columns that say nothing, once all the rows are read. Without them, the data is what TRL would make."""
+        return [] if GROUP in self.numbers or DIVIDED in notes.counts else [GROUP]
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -80,7 +113,7 @@ class Text:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_encoder"}
 
-    def read(self, record: Record) -> tuple[Example, Row]:
+    def read(self, record: Record) -> tuple[ParsedRecord, Row]:
         if self.spellings:
             record = {self.spellings.get(key, key): value for key, value in record.items()}
         row = Row(record)
@@ -93,40 +126,79 @@ class Text:
             raise BadRow(
                 f"it is a {example.kind}, and the first rows are each a {self.kind}. Keep them in two files"
             )
-        if self.kind == "document" and self.mask is None and _mask_of(example, self.how):
-            raise BadRow(
-                "only part of it is to be trained on, and the first rows are trained on whole. Put it first"
-            )
         numbers = {name: _number(name, row.take(name)) for name in self.numbers}
         for name in _NUMBERS[self.kind]:
             if name not in self.numbers and row.find(name):
                 raise BadRow(f"it has {name!r}, which the first rows lack")
         used = row.used | {key for key, usual in self.spellings.items() if usual in row.used}
+        for name in record.keys() - used if self.how.text_column is None else ():
+            _check_left_out(name, record[name], example)
         return TextRow(self._encoder.render(example, place), numbers, used)
 
     def convert(self, rows: Sequence[TextRow], notes: Notes) -> pa.Table:
-        """Checked rows as a table."""
-        columns: dict[str, list[Any]] = {name: [] for name in self.schema.names}
-        for index, tokens in self._encoder.encode([row.rendered for row in rows], notes):
-            values = self._lists(tokens) | rows[index].numbers | {"label": rows[index].rendered.example.label}
-            for name, column in columns.items():
-                column.append(values[name])
-        return pa.Table.from_arrays(
-            [_as_arrow(columns[field.name], field.type) for field in self.schema], schema=self.schema
-        )
+        """Checked rows as a table. It has a mask if they need one, even if the first rows did not."""
+        examples: list[dict[str, Any]] = []
+        mask = self.mask
+        for row, encoded in zip(rows, self._encoder.encode([row.rendered for row in rows], notes)):
+            rendered, texts = row.rendered, encoded.texts
+            if self.kind != "document":
+                examples += [_sides(texts) | row.numbers | {"label": rendered.parsed.label}] if texts else []
+                continue
+            if mask is None and not all(text.targets.all() for text in texts):
+                mask = "assistant_masks"
+            if len(rendered.renderings) > 1:
+                notes.add(DIVIDED, rendered.place)
+            numbers = ({GROUP: _group_of(row)} if self.may_divide else {}) | row.numbers
+            examples += [{"input_ids": text.ids, "mask": text.targets} | numbers for text in texts]
+        schema = self._schema_with(mask)
+        columns = [
+            _as_arrow(
+                [example["mask" if field.name == mask else field.name] for example in examples], field.type
+            )
+            for field in schema
+        ]
+        return pa.Table.from_arrays(columns, schema=schema)
 
-    def _lists(self, tokens: Tokens) -> dict[str, Any]:
-        if self.kind == "document":
-            return {"input_ids": tokens.wholes[0], self.mask or "": tokens.targets}
-        names = PAIR_IDS[1:] if self.kind == "pair" else ["completion_ids"]
-        sides = {name: ids[tokens.seam :] for name, ids in zip(names, tokens.wholes)}
-        return {"prompt_ids": tokens.wholes[0][: tokens.seam], **sides}
+
+def _sides(texts: list[EncodedText]) -> dict[str, Any]:
+    names = PAIR_IDS[1:] if len(texts) == 2 else ["completion_ids"]
+    sides = {name: text.ids[text.seam :] for name, text in zip(names, texts)}
+    return {"prompt_ids": texts[0].ids[: texts[0].seam], **sides}
+
+
+def _group_of(row: TextRow) -> int:
+    """A hash, so that data which was read apart can be joined. It has 52 bits, which a float holds exactly."""
+    digest = hashlib.sha256(f"{row.number} {row.rendered.renderings[-1].text}".encode()).hexdigest()
+    return int(digest[:13], 16)
+
+
+def _check_left_out(name: str, value: object, example: ParsedRecord) -> None:
+    """Refuse a row that would be trained on wrongly without one of its columns."""
+    has_roles = example.is_chat or bool(example.sides)
+    if name in MEDIA and has_roles and value not in (None, "", "[]", []):
+        raise BadRow(
+            f"it has {name!r}, and only text is read here, so its answers would lose what they are about. For "
+            f"pictures, use fast.VisionSFTCollator or fast.VisionPreferenceCollator. {_ONE_COLUMN}"
+        )
+    is_weight = name in OTHER_WEIGHTS or (name == "weight" and has_roles)
+    if is_weight and isinstance(value, int | float) and value != 1 and example.kind == "document":
+        raise BadRow(
+            f"its {name!r} is not applied. To scale its loss, rename it to {WEIGHT!r}. {_ONE_COLUMN}"
+        )
+    if not isinstance(value, list) or (has_roles and name in TARGET_COLUMNS):
+        return
+    numbers = (own for own in value if isinstance(own, int | float))
+    if (name == "labels" and IGNORE in value) or (named_as_mask(name) and 0 in numbers):
+        raise BadRow(
+            f"its {name!r} seems to say what to train on, but is not applied to text. Write 'weight': 0 on the "
+            f"answers that are no targets, or read its input_ids without a tokenizer. {_ONE_COLUMN}"
+        )
 
 
 def _number(name: str, value: object) -> float:
     if isinstance(value, str):  # As in CSV.
         with suppress(ValueError):
-            value = float(value)
+            value = int(value) if name == GROUP else float(value)
     return check_number(name, value)
 
 
@@ -135,12 +207,12 @@ def _as_arrow(values: list[Any], kind: pa.DataType) -> pa.Array:
     if kind not in (_IDS, _MASK):
         return from_numpy(np.array(values, numpy_type(kind)))
     offsets = offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
-    if kind == _MASK:
-        return list_array(offsets, from_numpy(np.concatenate([np.empty(0, np.int8), *values])))
-    return list_array(offsets, from_numpy(np.fromiter(chain.from_iterable(values), np.int32, offsets[-1])))
+    return list_array(
+        offsets, from_numpy(np.concatenate([np.empty(0, numpy_type(kind.value_type)), *values]))
+    )
 
 
-def _mask_of(example: Example, how: Tokenizing) -> str | None:
+def _mask_of(example: ParsedRecord, how: Tokenizing) -> str | None:
     if example.sides:
         return "completion_mask"
     return "assistant_masks" if example.is_chat and how.assistant_only_loss else None
@@ -178,10 +250,15 @@ def detect_text(sample: Sequence[Record], how: Tokenizing, where: str) -> Text |
     masks = {_mask_of(example, how) for example in examples}
     mask = next((name for name in ("assistant_masks", "completion_mask") if name in masks), None)
     present = {spellings.get(key, key) for key in filled}
-    return Text(how, kind, mask, tuple(name for name in _NUMBERS[kind] if name in present), spellings)
+    numbers = tuple(name for name in _NUMBERS[kind] if name in present)
+    watched = ("labels", "loss_mask", "weight", *OTHER_WEIGHTS, *filter(named_as_mask, keys_of(sample)))
+    if any(example.is_chat or example.sides for example in examples):  # Pictures take long to read.
+        watched += MEDIA
+    may_divide = kind == "document" and not how.whole_chats and any(example.is_chat for example in examples)
+    return Text(how, kind, mask, numbers, spellings, watched, may_divide)
 
 
-def _check_tokenizer(how: Tokenizing, examples: Sequence[Example]) -> None:
+def _check_tokenizer(how: Tokenizing, examples: Sequence[ParsedRecord]) -> None:
     tokenizer, has_chats = how.load(), any(example.is_chat for example in examples)
     if how.eos_token is not None and how.eos_token not in tokenizer.get_vocab():
         raise OptionError(
@@ -191,5 +268,3 @@ def _check_tokenizer(how: Tokenizing, examples: Sequence[Example]) -> None:
         raise OptionError(
             "cut_turns is for conversations, and these rows hold plain text. Leave it out.", "CHAT-3"
         )
-    if has_chats and getattr(tokenizer, "sanitize_control_tokens", False):
-        raise OptionError("the tokenizer's sanitize_control_tokens is not supported. Turn it off.", "CHAT-1")

@@ -4,6 +4,7 @@ A template is a program, so it is asked. The conversation is rendered once more,
 is the real rendering but for the marks, they prove where each text went, and which went nowhere.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ Message = JsonObject
 REASONING = ("reasoning_content", "thinking", "reasoning")
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 """What control tokens look like."""
+
+THINK, END_THINK = "<think>", "</think>"
 
 
 class Span(NamedTuple):
@@ -43,7 +46,7 @@ class Located(NamedTuple):
     lost: list[Lost]
 
 
-class _Run(NamedTuple):
+class _MarkedText(NamedTuple):
     text: str
     message: int
     what: str
@@ -60,31 +63,34 @@ def locate(
     text: str,
     render: Callable[[list[Message]], str],
     tags: re.Pattern[str] | None,
+    first: int = 0,
 ) -> Located:
-    """Find the messages in `text`, which is their rendering."""
+    """Find the messages from the number `first` on in `text`, which is the rendering of all."""
     stem = "qzj"  # Letters pass through every filter unchanged.
-    while stem in text:
-        stem += "j"
+    if stem in text:
+        stem += hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
     for thorough in (True, False):
         marker = _Marker(stem, tags, thorough)
-        marked = [marker.message(number, message) for number, message in enumerate(messages)]
+        marked = list(messages)
+        marked[first:] = map(marker.message, range(first, len(messages)), messages[first:])
         try:
             parts = re.split(f"{stem}([0-9]+[az])", render(marked))
         except Exception:  # A template may raise anything.
             continue
         if "".join(parts[::2]) == text:
             return _read_marks(text, parts, marker.runs)
-    lost = [Lost(run.message, run.what) for run in marker.runs if not _stands_in(run.text, text)]
+    lost = [Lost(run.message, run.what) for run in marker.runs if not stands_in(run.text, text)]
     return Located(text, None, list(dict.fromkeys(lost)))
 
 
-def _stands_in(own: str, text: str) -> bool:
+def stands_in(own: str, text: str) -> bool:
+    """Whether a text is there, as it is or as JSON writes it."""
     return own in text or any(
         json.dumps(own, ensure_ascii=escapes)[1:-1] in text for escapes in (False, True)
     )
 
 
-def _read_marks(text: str, parts: list[str], runs: list[_Run]) -> Located:
+def _read_marks(text: str, parts: list[str], runs: list[_MarkedText]) -> Located:
     places: dict[str, int] = {}
     place = 0
     for before, mark in zip(parts[::2], parts[1::2]):
@@ -99,7 +105,7 @@ def _read_marks(text: str, parts: list[str], runs: list[_Run]) -> Located:
             spans.append(Span(min(found), max(found), run.message, run.what == "tool call"))
         # A call's values are written in the template's own syntax, so they only have to be there.
         if run.text and (
-            len(found) < 2 or (run.what != "tool call" and not _stands_in(run.text, text[start:end]))
+            len(found) < 2 or (run.what != "tool call" and not stands_in(run.text, text[start:end]))
         ):
             lost.append(Lost(run.message, run.what))
     return Located(text, sorted(spans), list(dict.fromkeys(lost)))
@@ -114,7 +120,7 @@ class _Marker:
 
     def __init__(self, stem: str, tags: re.Pattern[str] | None, thorough: bool) -> None:
         self._stem, self._tags, self._thorough = stem, tags, thorough
-        self.runs: list[_Run] = []
+        self.runs: list[_MarkedText] = []
 
     def message(self, number: int, message: Message) -> Message:
         marked, content = dict(message), message["content"]
@@ -127,14 +133,16 @@ class _Marker:
         if isinstance(content, list):
             marked["content"] = [self._part(part, number) for part in content]
         elif content.strip() or (is_answer and self._thorough):
-            marked["content"] = self._text(content, number, "text")
+            thinks = message["role"] == "assistant" and not reasoning
+            marked["content"] = self._text(content, number, "text", thinks)
         if message.get("tool_calls"):
             marked["tool_calls"] = [self._call(call, number) for call in message["tool_calls"]]
         return marked
 
     def _part(self, part: JsonObject, number: int) -> JsonObject:
-        texts = {key: part[key] for key in ("text", "thinking") if isinstance(part.get(key), str)}
-        return part | {key: self._text(text, number, "text") for key, text in texts.items() if text.strip()}
+        if not part.get("text", "").strip():
+            return part
+        return part | {"text": self._text(part["text"], number, "text")}
 
     def _call(self, call: JsonObject, number: int) -> JsonObject:
         function = call["function"] | {"name": self._run(call["function"]["name"], number, "tool call")}
@@ -149,17 +157,21 @@ class _Marker:
             return [self._values(item, number) for item in value]
         return self._run(value, number, "tool call") if isinstance(value, str) and value.strip() else value
 
-    def _text(self, text: str, number: int, what: str) -> str:
+    def _text(self, text: str, number: int, what: str, thinks: bool = False) -> str:
+        """`thinks` says that what comes before a ``</think>`` is reasoning."""
         parts = [text] if self._tags is None else self._tags.split(text)
         if not "".join(parts[::2]).strip():
             return self._run(text, number, what)
+        end_of_thought = parts.index(END_THINK) if thinks and END_THINK in parts else 0
         for index in range(0, len(parts), 2):
             if parts[index].strip() or (self._thorough and index in (0, len(parts) - 1)):
-                parts[index] = self._run(parts[index], number, what)
+                parts[index] = self._run(
+                    parts[index], number, "reasoning" if index < end_of_thought else what
+                )
         return "".join(parts)
 
     def _run(self, text: str, number: int, what: str) -> str:
         core, mark = text.strip(), f"{self._stem}{len(self.runs)}"
-        self.runs.append(_Run(core, number, what))
+        self.runs.append(_MarkedText(core, number, what))
         first = len(text) - len(text.lstrip())
         return f"{text[:first]}{mark}a{core}{mark}z{text[first + len(core) :]}"

@@ -1,16 +1,21 @@
 """One form for a message, however a file spells it."""
 
 import json
+import re
 import reprlib
 from contextlib import suppress
 from typing import Any
 
-from batchspec.fast.chats.marks import Message
+from batchspec.fast.chats.marks import REASONING, Message
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec.shapes import JsonObject
 
 IS_TARGET = "batchspec_is_target"
-"""A message's key, False where the file says not to train on it."""
+"""A message's key. It is False where the file says not to train on it, and True where it asks to train on a message
+that is no answer."""
+
+MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+"""The keys under which a record or a message holds what is not text."""
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_NAMES = {
@@ -21,7 +26,10 @@ _OTHER_NAMES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_SWITCHES = ("weight", "loss", "train", "training")
+_WEIGHTS = ("weight", "loss_weight", "loss_scale")
+_SWITCHES = ("loss", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+_OPPOSITE_SWITCHES = ("masked",)
+_LIKE_A_FLAG = re.compile(r"mask|weight|(^|_)(loss|train|learn)|^(ignore|skip)$")
 
 
 def decoded(value: Any, name: str) -> Any:
@@ -44,7 +52,33 @@ def read_messages(value: Any, name: str) -> list[Message]:
     listed = [listed] if isinstance(listed, dict) else listed
     if not isinstance(listed, list) or not listed:
         raise BadRow(f"its {name!r} must be messages, each with a 'role' and a 'content'")
-    return [_read_message(message, name) for message in listed]
+    messages: list[Message] = []
+    for given in listed:
+        message = _read_message(given, name)
+        if messages and _goes_on_with_calls(messages[-1], message):
+            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            messages.append(message)
+    return messages
+
+
+def text_of(message: Message) -> str:
+    """A message's content, without the parts that are not text."""
+    if isinstance(message["content"], str):
+        return message["content"]
+    return "".join(part["text"] for part in message["content"] if part["type"] == "text")
+
+
+def _goes_on_with_calls(before: Message, message: Message) -> bool:
+    """Some layouts give each call a message of its own. The model writes them all in one turn."""
+    only_calls = "tool_calls" in message and not any(message.get(key) for key in ("content", *REASONING))
+    if before["role"] != "assistant" or message["role"] != "assistant" or not only_calls:
+        return False
+    if before.get(IS_TARGET) != message.get(IS_TARGET):
+        raise BadRow(
+            "only a part of one turn of calls is to be trained on. Give its messages the same weight"
+        )
+    return True
 
 
 def _read_message(given: Any, name: str) -> Message:
@@ -54,36 +88,55 @@ def _read_message(given: Any, name: str) -> Message:
         {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
     )
     role = message.pop("role", None) or message.pop("from", None)
-    has_content = (
-        any(key in given for key in ("content", "value", "tool_calls", "function_call")) if role else False
-    )
-    if not isinstance(role, str) or not has_content:
+    content = message.pop(next((key for key in ("content", "value", "refusal") if key in message), ""), None)
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    # A table leaves a null content out. Beside an unknown key, the text is more likely under that key.
+    others = message.keys() - {"name", "tool_call_id", *REASONING, *_WEIGHTS, *_SWITCHES}
+    if not isinstance(role, str) or (content is None and not calls and others and "content" not in given):
         raise BadRow(
             f"its {name!r} must be messages, each with a 'role' and a 'content', or a 'from' and a 'value'"
         )
-    content = message.pop(next((key for key in ("content", "value", "refusal") if key in message), ""), "")
-
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if role in ("function_call", "tool_call"):
-        calls, content = content, ""
+    if role in ("function_call", "tool_call") and content is not None:
+        calls, content = content, None
     if role.lower() in (*ROLES, *_OTHER_NAMES):
         role = _OTHER_NAMES.get(role.lower(), role.lower())
-    switches = [_read_switch(key, message.pop(key)) for key in _SWITCHES if key in message]
 
-    message = {"role": role, "content": _read_content(content, role), **message}
+    message = _with_flags_read(message, role)
     if calls := decoded(calls or None, "tool call"):
         message["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if not all(switches):
-        message[IS_TARGET] = False
-    return message
-
-
-def _read_switch(key: str, value: object) -> bool:
-    if value not in (0, 1):
-        raise BadRow(
-            f"a message has the {key} {reprlib.repr(value)}. Use 0 or 1, and example_weight to scale a row"
+    elif content in (None, []) and (role == "user" or (role == "assistant" and IS_TARGET not in message)):
+        harm = (
+            "teach the model to stop at once" if role == "assistant" else "leave an answer with no question"
         )
-    return bool(value)
+        raise BadRow(f"a message of the {role} has a null content and no tool call, which would {harm}")
+    return {"role": role, "content": _read_content("" if content is None else content, role), **message}
+
+
+def _with_flags_read(fields: JsonObject, role: str) -> JsonObject:
+    """CHAT-1: a message's other fields, with `IS_TARGET` in place of those that say whether to train on it."""
+    kept: JsonObject = {}
+    for key, value in fields.items():
+        name = str(key).lower()
+        if name in MEDIA and value:
+            raise BadRow(
+                f"a message has {key!r}. Give pictures as parts of its content, to a vision collator"
+            )
+        if name not in (*_WEIGHTS, *_SWITCHES, *_OPPOSITE_SWITCHES):
+            if _LIKE_A_FLAG.search(name) and not isinstance(value, str | dict):
+                raise BadRow(
+                    f"a message has {key!r}, which seems to say what to train on, but is not applied. Write "
+                    "'weight': 0 on the answers that are no targets, and remove it"
+                )
+            kept[key] = value
+        elif value not in (0, 1):
+            raise BadRow(
+                f"a message has the {key} {reprlib.repr(value)}. Use 0 or 1, and example_weight to scale a row"
+            )
+        elif bool(value) == (name in _OPPOSITE_SWITCHES):
+            kept[IS_TARGET] = False
+        elif role != "assistant" and name not in _WEIGHTS:  # A weight of 1 asks for nothing.
+            kept.setdefault(IS_TARGET, True)
+    return kept
 
 
 def _read_content(content: Any, role: str) -> str | list[JsonObject]:

@@ -5,10 +5,9 @@ in proportion to the text, also under a template that renders a turn otherwise o
 """
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -67,18 +66,11 @@ def learn_frame(render: Render) -> Frame | None:
             return None
         return text[max(ends) : next((span.start for span in spans if span.start > max(ends)), None)]
 
-    def prompt(*messages: Message) -> str | None:
-        last = len(messages) - 1
-        asked = after(last, *messages, asks=True)
-        if asked is None or asked == after(last, *messages):  # There is no generation prompt, or always one.
-            return after(last, *messages, ANSWER)
-        return asked
-
-    after_user, last = prompt(QUESTION), after(1, QUESTION, ANSWER)
+    after_user, last = after(0, QUESTION, asks=True), after(1, QUESTION, ANSWER)
     if after_user is None or last is None:
         return None
-    after_tool = prompt(QUESTION, CALL, RESULT) or after_user
-    if len(TAG.findall(after_user)) > 1 and last.endswith(after_user[_last_tag(after_user) :]):
+    after_tool = after(2, QUESTION, CALL, RESULT, asks=True) or after_user
+    if len(TAG.findall(after_user)) > 1 and last.endswith(after_user[last_tag(after_user) :]):
         return Frame(
             after_user, after_tool, tuple(TAG.findall(last)[:1]), ()
         )  # It always asks for another answer.
@@ -90,7 +82,8 @@ def learn_frame(render: Render) -> Frame | None:
     return Frame(after_user, after_tool, text_ends, call_ends)
 
 
-def _last_tag(text: str) -> int:
+def last_tag(text: str) -> int:
+    """Where the last tag begins, or 0."""
     return max((tag.start() for tag in TAG.finditer(text)), default=0)
 
 
@@ -110,7 +103,7 @@ def _first_tag(text: str) -> str:
 def _text_ends(in_the_middle: str, at_the_end: str) -> tuple[str, ...]:
     """The last turn may end otherwise than the others. Some templates end a turn only by beginning the next."""
     closings = _shared(in_the_middle, at_the_end).strip() or _first_tag(in_the_middle), at_the_end.strip()
-    return tuple(dict.fromkeys(closing[_last_tag(closing) :] for closing in closings if closing))
+    return tuple(dict.fromkeys(closing[last_tag(closing) :] for closing in closings if closing))
 
 
 def _call_ends(
@@ -133,8 +126,9 @@ def find_answers(text: str, spans: Sequence[Span], roles: Sequence[str], frame: 
         if roles[first.message] == "assistant":
             prompt = frame.after_tool if role_before == "tool" else frame.after_user
             start = done + _end_of_prompt(text[done : first.start], prompt)
+            has_calls = any(span.of_call for span in block)
             gap = text[last.end : following[0].start if following else None]
-            closing = _first_end(gap, frame.call_ends if last.of_call else ()) or _first_end(
+            closing = _first_end(gap, frame.call_ends if has_calls else ()) or _first_end(
                 gap, frame.text_ends
             )
             goes_on = following is not None and roles[following[0].message] == "assistant"
@@ -165,12 +159,21 @@ def _first_end(gap: str, tokens: Sequence[str]) -> int:
     return min((gap.index(token) + len(token) for token in tokens if token in gap), default=0)
 
 
-def tokens_over(offsets: Sequence[tuple[int, int]], start: int, end: int) -> range:
-    """The tokens that hold any of these characters."""
-    return range(
-        bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
-    )
-
-
-def has_generation_markers(template: object) -> bool:
-    return re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", str(template)) is not None
+def as_marked(text: str, answers: list[Answer], marked: list[tuple[int, int]], frame: Frame) -> list[Answer]:
+    """The markers decide. The answers that were found tell whose each stretch is, and add a missing end token."""
+    targets, index = [], 0
+    for (start, end), following in zip(marked, [*marked[1:], None]):
+        while index + 1 < len(answers) and answers[index + 1].start < end:
+            index += 1
+        if not answers or answers[index].start >= end:
+            targets.append(Answer(start, end, -1, True))
+            continue
+        answer = answers[index]
+        goes_on = following is not None and following[0] < answer.end
+        targets.append(Answer(start, end, answer.message, goes_on or answer.ended))
+        endings = [
+            token for token in (*frame.text_ends, *frame.call_ends) if text.endswith(token, 0, answer.end)
+        ]
+        if endings and end < answer.end and not goes_on:
+            targets.append(answer._replace(start=max(end, answer.end - len(endings[0]))))
+    return targets

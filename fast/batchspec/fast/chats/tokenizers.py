@@ -2,16 +2,26 @@
 
 import copy
 import os
-from collections.abc import Sequence
-from functools import lru_cache
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from batchspec.fast.kernels import Array
 from batchspec.spec import OptionError
 from batchspec.spec.errors import require
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+BREAK = "qzjxspelledxjzq"
+"""CHAT-4: stands inside a token that is to be spelled out. It is made of letters, which every template passes on."""
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
@@ -49,38 +59,118 @@ def load_tokenizer(name: str, eos_token: str | None = None) -> "PreTrainedTokeni
     return tokenizer
 
 
+class Offsets:
+    """The characters of each token, in a text that was encoded in chunks."""
+
+    def __init__(self, chunks: Sequence[str], offsets: Sequence[Sequence[tuple[int, int]]]) -> None:
+        self._offsets = offsets
+        self._first_characters = list(accumulate(map(len, chunks), initial=0))
+        self._first_tokens = list(accumulate(map(len, offsets), initial=0))
+
+    def tokens_over(self, start: int, end: int) -> slice:
+        """The tokens that hold any of these characters."""
+        return slice(self._count(start, bisect_right, 1), self._count(end, bisect_left, 0))
+
+    def _count(self, place: int, bisect: Callable[..., int], side: int) -> int:
+        chunk = min(bisect_right(self._first_characters, place), len(self._offsets)) - 1
+        inside = bisect(self._offsets[chunk], place - self._first_characters[chunk], key=itemgetter(side))
+        return self._first_tokens[chunk] + inside
+
+
 class Encoded(NamedTuple):
     """A text's ids, and the characters of each if those were asked for."""
 
-    ids: list[int]
-    offsets: Sequence[tuple[int, int]] = ()
+    ids: Array
+    offsets: Offsets | None = None
 
 
-def encode(
-    tokenizer: "PreTrainedTokenizerBase", texts: list[str], *, special: bool, with_offsets: bool
-) -> list[Encoded]:
-    """Each text, uncut and unpadded whatever the tokenizer's file says."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None:
-        if with_offsets:
+class BatchTokenizer:
+    """Encodes texts, uncut and unpadded whatever the tokenizer's file says, and leaves the tokenizer as it is."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        self.splits_special_tokens = bool(getattr(tokenizer, "split_special_tokens", False))
+        self._copies: dict[bool, Any] = {}
+
+    def encode_texts(self, texts: list[str]) -> list[Encoded]:
+        """Plain texts, with the special tokens that the tokenizer adds."""
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            return [Encoded(_as_ids(self._tokenizer(text)["input_ids"])) for text in texts]
+        backend = self._backend(self.splits_special_tokens)
+        return [Encoded(_as_ids(each.ids)) for each in backend.encode_batch_fast(texts)]
+
+    def encode_chats(self, texts: Sequence[Sequence[str]], with_offsets: bool) -> list[Encoded]:
+        """Rendered chats, each in one chunk or in those of `chunks_of`. Equal chunks are encoded once."""
+        distinct = list(dict.fromkeys(chunk for chunks in texts for chunk in chunks))
+        ids, offsets = dict[str, Array](), dict[str, Sequence[tuple[int, int]]]()
+        if hasattr(self._tokenizer, "backend_tokenizer"):
+            spells = any(BREAK in chunk for chunk in distinct)
+            backend = self.spelling.backend_tokenizer if spells else self._backend(False)
+            encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
+            for chunk, each in zip(distinct, encode(distinct, add_special_tokens=False)):
+                ids[chunk], offsets[chunk] = _as_ids(each.ids), each.offsets if with_offsets else ()
+        elif with_offsets and texts:
             raise OptionError(
                 "the tokenizer cannot tell where its tokens lie, so the answers cannot be found. Use a fast "
                 "tokenizer, or train on every token with --no-assistant-only-loss.",
                 "CHAT-1",
             )
-        return [Encoded(tokenizer(text, add_special_tokens=special)["input_ids"]) for text in texts]
-    if (
-        backend.truncation
-        or backend.padding
-        or backend.encode_special_tokens != tokenizer.split_special_tokens
-    ):
-        backend = copy.deepcopy(backend)  # Another thread may be using it.
-        backend.no_truncation()
-        backend.no_padding()
-        backend.encode_special_tokens = tokenizer.split_special_tokens
-    if with_offsets:
+        else:
+            for chunk in distinct:
+                pieces = self._tokenizer(
+                    chunk.split(BREAK), add_special_tokens=False, split_special_tokens=False
+                )
+                ids[chunk] = _as_ids([token for piece in pieces["input_ids"] for token in piece])
         return [
-            Encoded(each.ids, each.offsets)
-            for each in backend.encode_batch(texts, add_special_tokens=special)
+            Encoded(
+                np.concatenate([ids[chunk] for chunk in chunks]),
+                Offsets(chunks, [offsets[chunk] for chunk in chunks]) if with_offsets else None,
+            )
+            for chunks in texts
         ]
-    return [Encoded(each.ids) for each in backend.encode_batch_fast(texts, add_special_tokens=special)]
+
+    def chunks_of(self, text: str) -> list[str]:
+        """A text, divided only where the tokenizer itself divides it: before a special token."""
+        return self._before_special_tokens.split(text)
+
+    @cached_property
+    def spelling(self) -> "PreTrainedTokenizerBase":
+        """A copy of the tokenizer that drops each `BREAK`, once it has looked for its added tokens."""
+        pre_tokenizers = require("tokenizers", "tokenizers").pre_tokenizers
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.split_special_tokens = False
+        backend = _unlimited(tokenizer.backend_tokenizer, False)
+        steps = [pre_tokenizers.Split(BREAK, "removed"), backend.pre_tokenizer]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
+        return tokenizer
+
+    def _backend(self, splits_special_tokens: bool) -> Any:
+        backend = self._tokenizer.backend_tokenizer
+        if not (
+            backend.truncation or backend.padding or backend.encode_special_tokens != splits_special_tokens
+        ):
+            return backend
+        if splits_special_tokens not in self._copies:
+            self._copies[splits_special_tokens] = _unlimited(copy.deepcopy(backend), splits_special_tokens)
+        return self._copies[splits_special_tokens]
+
+    @cached_property
+    def _before_special_tokens(self) -> re.Pattern[str]:
+        """Some tokens depend on the text before them, and are not divided from it."""
+        tokens = [
+            re.escape(token.content)
+            for token in self._tokenizer.added_tokens_decoder.values()
+            if token.special and not (token.lstrip or token.single_word or token.normalized)
+        ]
+        return re.compile(f"(?={'|'.join(tokens)})" if tokens else "(?!)")
+
+
+def _unlimited(backend: Any, splits_special_tokens: bool) -> Any:
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = splits_special_tokens
+    return backend
+
+
+def _as_ids(ids: list[int]) -> Array:
+    return np.fromiter(ids, np.int32, len(ids))

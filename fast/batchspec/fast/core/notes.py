@@ -7,22 +7,21 @@ from batchspec.spec.shapes import JsonObject
 NAMED_PLACES = 100
 _SHOWN_PLACES = 3
 
+DIVIDED = "divided_chats"
+"""The one kind of note that tells of no loss."""
+
 KINDS = {
     "blank_row": "Rows of a table that hold only spaces, and are left out",
-    "left_out_by_template": "CHAT-2: messages that the chat template leaves out or changes, wholly or in part",
-    "not_text": "CHAT-2: parts of messages that are left out, since they are not text",
+    "reasoning_left_out": "CHAT-5: answers whose reasoning the chat template leaves out of a whole chat",
     "unread_field": "CHAT-2: fields of messages that are not read",
-    "tools_left_out": "CHAT-2: rows whose tools the chat template leaves out",
-    "no_end_token": "CHAT-1: answers with no end token among their targets, which never teach the model to stop",
     "merged_with_prompt": "CHAT-1: answers that share a token with another's text, so that it is no target",
-    "spelled_tokens": "CHAT-1: rows in which split_special_tokens spells out the template's own tokens",
-    "not_only_answers": "CHAT-1: sides that hold more than answers, although all their tokens count in the loss",
+    "spelled_tokens": "CHAT-4: tokens that open or end a turn, which a record's own text has and are spelled out",
     "turns_cut": "CHAT-3: messages that cut_turns leaves out",
     "exchange_too_long": "CHAT-3: exchanges that are left out, since they do not fit max_length even alone",
-    "doubled_start": "Texts that begin with the start token twice, since the tokenizer adds its own",
-    "doubled_end": "Texts that end with the end token twice, since the text or the tokenizer has its own",
+    DIVIDED: "CHAT-5: chats whose past the template rewrites, and which became several documents",
 }
 _REMEDIES = {
+    "reasoning_left_out": " To keep it, leave out whole_chats.",
     "turns_cut": " To keep them, use split, or raise max_length.",
     "exchange_too_long": " Their answers are not trained on. To keep them, raise max_length.",
 }
@@ -44,15 +43,12 @@ class Notes:
             places = self.places.setdefault(kind, [])
             places += later.places[kind][: NAMED_PLACES - len(places)]
 
-    def unite(self, other: "Notes") -> None:
-        """Add what is at other places: the two sides of a pair have one prompt."""
-        for kind, places in other.places.items():
-            for place in sorted(set(places) - set(self.places.get(kind, ())), key=places.index):
-                self.add(kind, place)
-
-    def sentences(self) -> list[str]:
+    def sentences(self, but: str = "") -> list[str]:
+        """One for each kind that occurred, `but` one."""
         sentences = []
         for kind, count in self.counts.items():
+            if kind == but:
+                continue
             more = "; and more" if len(self.places[kind]) > _SHOWN_PLACES else ""
             places = "; ".join(self.places[kind][:_SHOWN_PLACES])
             sentences.append(f"{KINDS[kind]}: {count:,}. See {places}{more}.{_REMEDIES.get(kind, '')}")

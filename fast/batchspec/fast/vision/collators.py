@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from batchspec.fast.chats.layouts import KEYS
 from batchspec.fast.collation.composer import Draft, Judge
 from batchspec.fast.collation.preference import PreferenceComposer
+from batchspec.fast.collation.render import renderer_of
 from batchspec.fast.collation.screening import check_screen, screen
 from batchspec.fast.collation.sft import SFTComposer
 from batchspec.fast.core.rows import Rows, are_pieces, check_pieces, read_rows, sound_rows
@@ -18,8 +20,9 @@ from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels.layout import NEEDED
 from batchspec.fast.storage.examples import Examples
 from batchspec.fast.vision.families import family_of
-from batchspec.fast.vision.processing import TOKEN_TYPES, Processing, Tokenized
+from batchspec.fast.vision.processing import TOKEN_TYPES, Processing, TokenColumns
 from batchspec.spec import InputError, Ledger, faults
+from batchspec.spec.columns import IGNORE
 from batchspec.spec.options.checks import check_flag
 from batchspec.spec.options.collation import CollatorOptions, Policy, read_extra_columns
 from batchspec.spec.options.packing import TruncationMode
@@ -30,7 +33,7 @@ from batchspec.spec.shapes import Batch, Example, Indexed
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, ProcessorMixin
 
-_ALWAYS_READ = ("image", "images", "prompt", "chat_template_kwargs")
+_ALWAYS_READ = ("image", "images", *KEYS)
 Raw = Sequence[tuple[int, Example]]
 
 
@@ -54,7 +57,7 @@ class VisionCollator(ABC):
         self._processing, self._composer, self._judge = processing, judge.composer, judge
 
     @abstractmethod
-    def _tokenize(self, examples: Raw) -> tuple[list[Tokenized], dict[str, Array], list[str]]:
+    def _tokenize(self, examples: Raw) -> tuple[list[TokenColumns], dict[str, Array], list[str]]:
         """Examples for the text collator, the image tensors, and the token types that the processor gave."""
 
     @property
@@ -154,15 +157,16 @@ class VisionSFTCollator(VisionCollator):
     """Makes batches from examples with none, one or several images. It never emits part of an image.
 
     An example has ``images`` (or one ``image``), and one of: ``text``; ``messages``; or ``prompt`` and
-    ``completion``, as text or as messages. Text holds the processor's image token once for each image. An
-    ``example_weight`` gives ``loss_weights``. Arguments not listed here are as in `SFTCollator`.
+    ``completion``, as text or as messages. Chats are read as `data.tokenize` reads them. Text holds the processor's
+    image token once for each image. An ``example_weight`` gives ``loss_weights``. Arguments not listed here are as
+    in `SFTCollator`.
 
     Args:
         processor: A transformers processor.
         truncation_mode: With a `max_length`, only ``"keep_start"``.
         completion_only_loss: Of a prompt and a completion, train on the completion alone.
         config: The model's configuration, to pack for it: see `measure`.
-        assistant_only_loss: Of ``messages``, train on the assistant's alone.
+        assistant_only_loss: Of ``messages``, train on the answers alone.
     """
 
     def __init__(
@@ -174,7 +178,7 @@ class VisionSFTCollator(VisionCollator):
         pad_to_multiple_of: int | None = None,
         untrainable: Policy = "keep",
         completion_only_loss: bool = True,
-        assistant_only_loss: bool = False,
+        assistant_only_loss: bool = True,
         config: "PreTrainedConfig | None" = None,
         return_tensors: str = "pt",
     ) -> None:
@@ -204,7 +208,7 @@ class VisionSFTCollator(VisionCollator):
         )
 
     def columns_read(self) -> Sequence[str]:
-        return (*_ALWAYS_READ, "messages", "text", "completion", "example_weight")
+        return (*_ALWAYS_READ, "example_weight")
 
     def with_targets(
         self,
@@ -257,46 +261,61 @@ class VisionSFTCollator(VisionCollator):
         if not len(rows):
             raise faults.empty_batch()
         check_pieces(rows, data.lengths)
-        # Rows that only fill an evaluation step borrow an example for its keys, and none of its images.
-        examples = [(index, data[index]) for index in rows.documents.tolist()] or [(0, data[0])]
-        source, (batch, layout) = self._draft(examples, rows)
         if not len(rows.documents):
-            batch = {key: value for key, value in batch.items() if not key.startswith(("pixel_", "image_"))}
+            return self._filler(data, len(rows))
+        source, (batch, layout) = self._draft(
+            [(index, data[index]) for index in rows.documents.tolist()], rows
+        )
         if not layout.verdicts[NEEDED].any():  # Otherwise the batch is refused next.
             adapt(batch, rows, self._config)
         return self._judge.accept(source, rows.documents, Draft(batch, layout))
 
-    def _tokenize(self, examples: Raw) -> tuple[list[Tokenized], dict[str, Array], list[str]]:
-        rendered = []
-        for index, example in examples:
-            first = next(
-                (key for key in ("messages", "text", "prompt") if example.get(key) is not None), "messages"
+    def _filler(self, data: "MeasuredExamples", count: int) -> Batch:
+        """A batch of `count` empty rows. It borrows the shortest example with a picture, as no target and uncounted.
+
+        Every rank must run the vision tower, or the others would wait for its gradients.
+        """
+        index = int(np.lexsort((data.lengths, data.images == 0))[0])
+        length = min(int(data.lengths[index]), self._composer.max_length)
+        rows = read_rows([[(index, 0, length)]] + [[]] * (count - 1))
+        source, (batch, layout) = self._draft([(index, data[index])], rows)
+        if layout.verdicts[NEEDED].any():
+            raise faults.image_cut(index, layout.verdicts[NEEDED, 0])
+        family_of(self._config)(batch, rows, self._config)
+        batch["labels"][:] = IGNORE
+        if "loss_weights" in batch:
+            batch["loss_weights"][:] = 0
+        return self._composer.finish(
+            renderer_of(source).deliver(batch, self._composer.options.return_tensors)
+        )
+
+    def _tokenize(self, examples: Raw) -> tuple[list[TokenColumns], dict[str, Array], list[str]]:
+        rendered = [
+            self._processing.render(
+                index, example, "document", self._assistant_only_loss, self._completion_only_loss
             )
-            if self._assistant_only_loss and first != "messages":
-                raise InputError(
-                    f"example {index} has no 'messages', which assistant_only_loss needs.", "COLL-2"
-                )
-            rendered.append(
-                self._processing.render(index, example, first, ["completion"] if first == "prompt" else [])
-            )
-        tokenized, images = self._processing.process(rendered, self._assistant_only_loss)
+            for index, example in examples
+        ]
+        tokenized, images = self._processing.process(rendered)
         types = [name for name in TOKEN_TYPES if name in tokenized[0]]
         for example, text, (_, raw) in zip(tokenized, rendered, examples):
             completion = self._processing.encode("".join(text.completions))
-            prompt = len(example["input_ids"]) if text.completions and self._completion_only_loss else 0
+            targets = self._processing.targets(text, example["input_ids"])
+            if text.completions and self._completion_only_loss:
+                targets[:] = 0
             example |= {name: _types(example, name, len(completion)) for name in TOKEN_TYPES}
             example["input_ids"] = np.concatenate([example["input_ids"], completion])
-            example |= {"image_count": len(text.images), "example_weight": raw.get("example_weight")}
-            example["completion_mask"] = np.arange(len(example["input_ids"])) >= prompt
+            example |= {"image_count": len(text.pictures), "example_weight": raw.get("example_weight")}
+            example["completion_mask"] = np.pad(targets, (0, len(completion)), constant_values=1)
             if self._processing.marks_suffix:
                 example["token_type_ids"] = self._suffix(example)
         return tokenized, images, types
 
-    def _suffix(self, example: Tokenized) -> Array:
+    def _suffix(self, example: TokenColumns) -> Array:
         """1 from the first target on. The tokens before it see each other, so no target may be among them."""
-        is_target = example["completion_mask"] & ~np.isin(example["input_ids"], self._processing.placeholders)
-        if "assistant_masks" in example:
-            is_target &= example["assistant_masks"] != 0
+        is_target = (example["completion_mask"] != 0) & ~np.isin(
+            example["input_ids"], self._processing.placeholders
+        )
         suffix: Array = np.maximum.accumulate(is_target).astype(np.int64)
         return suffix
 
@@ -331,12 +350,10 @@ class VisionPreferenceCollator(VisionCollator):
         super().__init__(processing, Judge(PreferenceComposer(options)))
 
     def columns_read(self) -> Sequence[str]:
-        return (*_ALWAYS_READ, *PAIRED.sides, *PAIRED.numbers)
+        return (*_ALWAYS_READ, *PAIRED.numbers)
 
-    def _tokenize(self, examples: Raw) -> tuple[list[Tokenized], dict[str, Array], list[str]]:
-        rendered = [
-            self._processing.render(index, example, "prompt", PAIRED.sides) for index, example in examples
-        ]
+    def _tokenize(self, examples: Raw) -> tuple[list[TokenColumns], dict[str, Array], list[str]]:
+        rendered = [self._processing.render(index, example, "pair") for index, example in examples]
         prompts, images = self._processing.process(rendered)
         pairs = []
         for (_, example), text, prompt in zip(examples, rendered, prompts):

@@ -1,40 +1,46 @@
 """Turning vision examples into tokens and image tensors, with a transformers processor."""
 
-import os
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import copy
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from batchspec.fast.chats.marks import locate, tags_in
-from batchspec.fast.chats.targets import Frame, find_answers, has_generation_markers, learn_frame, tokens_over
+from batchspec.fast.chats.conversations import Rendering
+from batchspec.fast.chats.encoding import common_length, mark_targets
+from batchspec.fast.chats.layouts import ParsedRecord, Row, read_example
+from batchspec.fast.chats.marks import Message
+from batchspec.fast.chats.messages import text_of
+from batchspec.fast.chats.rendering import ChatRenderer, RenderedRecord
+from batchspec.fast.chats.tokenizers import BREAK, BatchTokenizer
+from batchspec.fast.core.notes import Notes
+from batchspec.fast.core.records import BadRow
 from batchspec.fast.kernels import Array
-from batchspec.spec import InputError, MissingExtraError, OptionError, faults
+from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.shapes import Example, JsonObject
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
 
-Tokenized = dict[str, Any]
+TokenColumns = dict[str, Any]
 """An example for a text collator: its columns as arrays."""
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-_PER_TOKEN = ("input_ids", "attention_mask", "assistant_masks", *TOKEN_TYPES)
+_PER_TOKEN = ("input_ids", "attention_mask", *TOKEN_TYPES)
 _AS_THEY_ARE = {"padding": True, "padding_side": "right", "truncation": False, "add_special_tokens": False}
 
 
-@dataclass(frozen=True)
-class Rendered:
-    """An example as text: what holds the images, and what follows it on each side."""
+class PicturedText(NamedTuple):
+    """An example as text: what holds its pictures, and what follows that on each side."""
 
-    index: int
+    number: int
     text: str
-    images: list[object]
+    pictures: list[object]
     completions: list[str]
-    messages: list[JsonObject] | None
-    template_options: JsonObject
+    rendered: RenderedRecord
 
 
 class Processing:
@@ -52,8 +58,9 @@ class Processing:
                 "the tokenizer has no pad token. Set processor.tokenizer.pad_token to its eos_token.",
                 "COLL-1",
             )
-        self.processor, self._chat_template = processor, chat_template
-        self._frames: dict[str, Frame | None] = {}
+        self.processor, self._tokenizer = processor, BatchTokenizer(processor.tokenizer)
+        source = chat_template or processor.chat_template
+        self._chats = ChatRenderer(processor.tokenizer, source, takes_pictures=True)
         # PaliGemma's token types tell a prefix, which attends both ways, from a causal suffix.
         self.marks_suffix = type(processor).__name__.startswith("PaliGemma")
         # Gemma3's text holds the token that begins an image, which older versions do not call its image token.
@@ -62,166 +69,126 @@ class Processing:
         ids = [token for token in getattr(processor, "image_token_ids", ()) if token is not None]
         self.placeholders = ids or [processor.tokenizer.convert_tokens_to_ids(str(processor.image_token))]
 
-    @property
-    def chat_template(self) -> str | None:
-        return self._chat_template or self.processor.chat_template
+    def render(
+        self,
+        index: int,
+        example: Example,
+        kind: str,
+        assistant_only_loss: bool = True,
+        has_prompts: bool = True,
+    ) -> PicturedText:
+        """An example that must be of this `kind`. Without `has_prompts`, every token of a prompt is a target too."""
+        given = example.get("images") if example.get("image") is None else [example["image"]]
+        pictures = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+        place = f"example {index}"
+        try:
+            parsed = read_example(Row(dict(example)), has_template=False)
+            if parsed.kind != kind:
+                raise BadRow(f"it is a {parsed.kind}, and this collator takes a {kind}")
+            if not parsed.is_chat:
+                texts = [str(parsed.first) + str(side) for side in parsed.sides or [""]]
+                prompt = str(parsed.first) if parsed.sides else None
+                rendered = RenderedRecord(parsed, place, prompt, list(map(Rendering, texts)), Notes())
+            else:
+                pictures = _place_pictures(index, cast(list[Message], parsed.first), pictures)
+                if parsed.sides and not has_prompts:
+                    whole = [*cast(list[Message], parsed.first), *cast(list[Message], parsed.sides[0])]
+                    parsed, assistant_only_loss = replace(parsed, first=whole, sides=()), False
+                rendered = self._render_chat(parsed, place, assistant_only_loss)
+        except BadRow as fault:
+            raise InputError(f"{place}: {fault}. Mend it, or filter it out.", "COLL-14") from None
 
-    def render(self, index: int, example: Example, first: str, sides: Sequence[str]) -> Rendered:
-        """The text of the key `first`, and of each of `sides` after it."""
-        for key in (first, *sides):
-            if example.get(key) is None:
-                present = [name for name, value in example.items() if value is not None]
-                raise InputError(f"example {index}: {faults.missing_column(key, present, '')}", "COLL-14")
-            if not isinstance(example[key], str | list) or isinstance(example[key], str) != isinstance(
-                example[first], str
-            ):
-                raise InputError(
-                    f"example {index} must hold either text or lists of messages in {', '.join([first, *sides])}.",
-                    "COLL-14",
+        texts = [rendering.text for rendering in rendered.renderings]
+        head, completions = texts[0], []
+        if rendered.prompt is not None and rendered.renderings[0].targets is None:
+            head = commonprefix([rendered.prompt, *texts])  # noqa: RUF071
+            completions = [text[len(head) :] for text in texts]
+        pictured = PicturedText(index, head, pictures, completions, rendered)
+        self._check_places(pictured)
+        return pictured
+
+    def _render_chat(self, parsed: ParsedRecord, place: str, assistant_only_loss: bool) -> RenderedRecord:
+        """A collator makes one document of an example, so it cannot give each answer a context of its own."""
+        rendered = self._chats.render(
+            parsed, place, assistant_only_loss=assistant_only_loss, whole_chats=False
+        )
+        if parsed.kind == "document" and len(rendered.renderings) > 1:
+            rendered = self._chats.render(
+                parsed, place, assistant_only_loss=assistant_only_loss, whole_chats=True
+            )
+            if "reasoning_left_out" in rendered.notes.counts:
+                raise BadRow(
+                    "the chat template leaves out the reasoning of its earlier answers. Give each answer an example "
+                    "of its own, with a prompt and a completion, or remove that reasoning"
                 )
-        images = example.get("images") if example.get("image") is None else [example["image"]]
-        images = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
-        messages, options = None, dict(example.get("chat_template_kwargs") or {})
-        if self._chat_template is not None:
-            options.setdefault("chat_template", self._chat_template)
-        if isinstance(example[first], str):
-            text, completions = example[first], [example[side] for side in sides]
-        else:
-            messages, images = _with_images(index, example[first], images)
-            answers = [_with_images(index, example[side], [])[0] for side in sides]
-            text, completions = self._apply_template(messages, answers, options)
-        if text.count(self.marker) > len(images) and any(
-            self.marker in part.get("text", "") for message in messages or () for part in message["content"]
-        ):
+        for sentence in rendered.notes.sentences():
+            warnings.warn(sentence, BatchSpecWarning, stacklevel=2)
+        return rendered
+
+    def _check_places(self, example: PicturedText) -> None:
+        places, messages = example.text.count(self.marker), example.rendered.parsed.first
+        is_written = isinstance(messages, list) and any(self.marker in text_of(own) for own in messages)
+        if places > len(example.pictures) and is_written:
             raise InputError(
-                f"a message of example {index} has {self.marker!r} in its text, and the chat template adds its own. "
-                "Remove it from the text. To place an image, give the content as parts, with {'type': 'image'}.",
+                f"a message of example {example.number} has {self.marker!r} in its text, and the chat template adds "
+                "its own. Remove it from the text. To place an image, give the content as parts, with "
+                "{'type': 'image'}.",
                 "VIS-5",
             )
-        if text.count(self.marker) != len(images) or any(self.marker in answer for answer in completions):
-            raise _mismatch(index, len(images), text.count(self.marker), repr(self.marker))
-        return Rendered(index, text, images, completions, messages, options)
+        if places != len(example.pictures) or any(self.marker in text for text in example.completions):
+            raise _mismatch(example.number, len(example.pictures), places, repr(self.marker))
 
-    def _apply_template(
-        self, messages: list[JsonObject], answers: list[list[JsonObject]], options: JsonObject
-    ) -> tuple[str, list[str]]:
-        if self.chat_template is None:
-            raise OptionError(
-                "the processor has no chat template. Set processor.chat_template, or pass plain text."
-            )
-        options = {"tokenize": False, **options}
-        if not answers:
-            return self.processor.apply_chat_template(messages, **options), []
-        ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
-        prompt = self.processor.apply_chat_template(messages, **{ending: True}, **options)
-        wholes = [self.processor.apply_chat_template(messages + answer, **options) for answer in answers]
-        prompt = os.path.commonprefix([prompt, *wholes])  # noqa: RUF071
-        return prompt, [whole[len(prompt) :] for whole in wholes]
-
-    def process(
-        self, rendered: Sequence[Rendered], assistant_masks: bool = False
-    ) -> tuple[list[Tokenized], dict[str, Array]]:
-        """Each example's per-token columns and ``image_spans``, and the batch's image tensors."""
-        has_markers = has_generation_markers(self.chat_template)
-        if assistant_masks and has_markers:
-            if any(example.images for example in rendered):
-                _refuse_misplaced_masks()
-            first = rendered[0]
-            for other in rendered:
-                if other.template_options != first.template_options:
-                    raise InputError(
-                        f"examples {first.index} and {other.index} differ in chat_template_kwargs. Under "
-                        "assistant_only_loss, make them alike, or give each a prompt and a completion.",
-                        "COLL-2",
-                    )
-            output = self.processor.apply_chat_template(
-                [example.messages for example in rendered],
-                tokenize=True,
-                return_dict=True,
-                return_tensors="pt",
-                return_assistant_tokens_mask=True,
-                processor_kwargs=dict(_AS_THEY_ARE),
-                **first.template_options,
-            )
-        else:
-            images = [example.images for example in rendered]
-            texts = [example.text for example in rendered]
-            output = self.processor(
-                images=images if any(images) else None, text=texts, return_tensors="pt", **_AS_THEY_ARE
-            )
+    def process(self, examples: Sequence[PicturedText]) -> tuple[list[TokenColumns], dict[str, Array]]:
+        """Of each example's `text`, the per-token columns and ``image_spans``. And the batch's image tensors."""
+        processor, texts = self.processor, [example.text for example in examples]
+        if any(BREAK in text for text in texts):
+            processor = copy.copy(processor)
+            processor.tokenizer = self._tokenizer.spelling
+        pictures = [example.pictures for example in examples]
+        output = processor(
+            images=pictures if any(pictures) else None, text=texts, return_tensors="pt", **_AS_THEY_ARE
+        )
         arrays = {key: np.asarray(value) for key, value in output.items()}
-        examples = []
+        tokenized = []
         for row, mask in enumerate(arrays["attention_mask"].astype(bool)):
-            example: Tokenized = {key: arrays[key][row][mask] for key in _PER_TOKEN if key in arrays}
-            del example["attention_mask"]
-            inside = np.isin(example["input_ids"], self.placeholders)
-            example["image_spans"] = np.flatnonzero(np.diff(inside, prepend=False, append=False)).reshape(
+            columns: TokenColumns = {key: arrays[key][row][mask] for key in _PER_TOKEN if key in arrays}
+            del columns["attention_mask"]
+            inside = np.isin(columns["input_ids"], self.placeholders)
+            columns["image_spans"] = np.flatnonzero(np.diff(inside, prepend=False, append=False)).reshape(
                 -1, 2
             )
-            if assistant_masks and not has_markers:
-                example["assistant_masks"] = self._find_answers(rendered[row], example["input_ids"])
-            examples.append(example)
-        return examples, {key: value for key, value in arrays.items() if key not in (*_PER_TOKEN, "labels")}
+            tokenized.append(columns)
+        return tokenized, {key: value for key, value in arrays.items() if key not in (*_PER_TOKEN, "labels")}
 
-    def _find_answers(self, rendered: Rendered, ids: Array) -> Array:
-        """CHAT-1. The answers are found in the text, and then among the ids, in which each image has grown."""
-
-        def render(messages: list[JsonObject], asks: bool = False) -> str:
-            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
-            options = {"tokenize": False, "add_generation_prompt": asks, **rendered.template_options}
-            return str(self.processor.apply_chat_template(messages, **options))
-
-        refusal = InputError(
-            f"the answers of example {rendered.index} cannot be found in what the chat template makes of it. Use a "
-            "template with generation markers, or give it a prompt and a completion.",
-            "CHAT-1",
-        )
-        messages, settings = rendered.messages or [], repr(rendered.template_options)
-        if settings not in self._frames:
-            self._frames[settings] = learn_frame(render)
-        frame, spans = (
-            self._frames[settings],
-            locate(messages, rendered.text, render, tags_in(str(self.chat_template))).spans,
-        )
-        if frame is None or spans is None:
-            raise refusal
-
-        text = self.processor.tokenizer(rendered.text, add_special_tokens=False, return_offsets_mapping=True)
-        grown, mask, done, found = ids.astype("<i8").tobytes(), np.zeros_like(ids), 0, 0
-        for answer in find_answers(rendered.text, spans, [message["role"] for message in messages], frame):
-            tokens = tokens_over(text["offset_mapping"], answer.start, answer.end)
-            # Its prompt is sought with it, back to the last image, whose neighbours may be other tokens now.
-            image = rendered.text.rfind(self.marker, 0, answer.start)
-            past_image = (
-                0
-                if image < 0
-                else tokens_over(text["offset_mapping"], image, image + len(self.marker)).stop + 1
-            )
-            sought = np.array(
-                text["input_ids"][min(max(done, past_image), tokens.start) : tokens.stop], "<i8"
-            ).tobytes()
-            found = grown.find(sought, found)
-            if found < 0 or found % 8:
-                raise refusal
-            done, found = tokens.stop, found + len(sought)
-            mask[found // 8 - len(tokens) : found // 8] = 1
-        return mask
+    def targets(self, example: PicturedText, ids: Array) -> Array:
+        """CHAT-1: which of the processor's `ids` are targets. They are the text's own, but each image has grown."""
+        [rendering] = example.rendered.renderings
+        if rendering.targets is None:
+            return np.ones(len(ids), np.int8)
+        [plain] = self._tokenizer.encode_chats([[example.text]], with_offsets=True)
+        is_target = mark_targets(rendering, plain, example.rendered)
+        if example.rendered.prompt is not None:
+            is_target[: common_length(self.encode(example.rendered.prompt), plain.ids)] = 0
+        # The tokens between two images are the same in both, but for the images' neighbours, which may merge.
+        images = np.flatnonzero(plain.ids == self.processor.tokenizer.convert_tokens_to_ids(self.marker))
+        grown, targets, done = ids.astype("<i4").tobytes(), np.zeros(len(ids), np.int8), 0
+        for start, end in zip([0, *(images + 2)], [*(images - 1), len(plain.ids)]):
+            end = max(start, end)
+            found = grown.find(plain.ids[start:end].astype("<i4").tobytes(), 4 * done)
+            if found < 0 or found % 4:
+                raise InputError(
+                    f"the answers of example {example.number} cannot be found in what the processor makes of it. "
+                    "Give it a prompt and a completion.",
+                    "CHAT-1",
+                )
+            targets[done : found // 4] = is_target[start - 1] if 0 < start <= len(is_target) else is_target[0]
+            done = found // 4 + end - start
+            targets[found // 4 : done] = is_target[start:end]
+        return targets
 
     def encode(self, text: str) -> Array:
-        """The ids of a completion."""
-        return np.array(
-            self.processor.tokenizer(text, add_special_tokens=False, truncation=False)["input_ids"], np.int64
-        )
-
-
-def _refuse_misplaced_masks() -> None:
-    """An older processor places the answers as if each image were one token, and so marks other tokens."""
-    version = sys.modules["transformers"].__version__
-    if tuple(map(int, version.split(".")[:2])) < (5, 18):
-        raise MissingExtraError(
-            f"assistant_only_loss on images, under a template with generation markers, needs transformers 5.18 or "
-            f"later, and {version} is installed. Upgrade it, or give each example a prompt and a completion."
-        )
+        """The ids of a text that has no pictures."""
+        return self._tokenizer.encode_chats([[text]], with_offsets=False)[0].ids.astype(np.int64)
 
 
 def _mismatch(index: int, images: int, places: int, marker: str) -> InputError:
@@ -232,42 +199,21 @@ def _mismatch(index: int, images: int, places: int, marker: str) -> InputError:
     )
 
 
-def _as_parts(content: str | list[JsonObject]) -> list[JsonObject]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _place_pictures(index: int, messages: list[Message], given: list[object]) -> list[object]:
+    """Leave a bare place for each picture in the messages, and return the pictures in that order.
 
-
-def _with_images(
-    index: int, messages: list[JsonObject], images: list[object]
-) -> tuple[list[JsonObject], list[object]]:
-    """New messages whose contents are lists of parts with the images in place, and all their images.
-
-    If no message has a place for the images, they go before the text of the first user message.
+    If no message has a place for the `given` ones, they go before the text of the first user message.
     """
-    if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
-        raise InputError(
-            f"example {index} needs messages that are dicts with a role and a content.", "COLL-14"
-        )
-    copies = []
-    for message in messages:
-        parts = _as_parts(message.get("content") or [])
-        # Arrow gives every part every key, with nulls.
-        copies.append(
-            {**message, "content": [{k: v for k, v in part.items() if v is not None} for part in parts]}
-        )
 
     def places() -> list[JsonObject]:
-        return [part for message in copies for part in message["content"] if part.get("type") == "image"]
+        contents = (message["content"] for message in messages if isinstance(message["content"], list))
+        return [part for content in contents for part in content if part["type"] == "image"]
 
-    users = [
-        copy
-        for copy, message in zip(copies, messages)
-        if message["role"] == "user" and isinstance(message.get("content"), str)
-    ]
-    if users and not places():
-        users[0]["content"][:0] = [{"type": "image"} for _ in images]
-    vacant = [part for part in places() if "image" not in part]
-    if len(vacant) != len(images):
-        raise _mismatch(index, len(images), len(vacant), "{'type': 'image'}")
-    for part, image in zip(vacant, images):
-        part["image"] = image
-    return copies, [part["image"] for part in places()]
+    user = next((own for own in messages if own["role"] == "user" and isinstance(own["content"], str)), None)
+    if given and user is not None and not places():
+        user["content"] = [*({"type": "image"} for _ in given), {"type": "text", "text": user["content"]}]
+    vacant = sum("image" not in part for part in places())
+    if vacant != len(given):
+        raise _mismatch(index, len(given), vacant, "{'type': 'image'}")
+    rest = iter(given)
+    return [part.pop("image") if "image" in part else next(rest) for part in places()]

@@ -1,5 +1,7 @@
 """The adapter of ``batchspec.fast``."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any
 
@@ -7,13 +9,20 @@ import numpy as np
 
 from batchspec import fast
 from batchspec.conformance.adapters.backend import Backend
-from batchspec.fast.chats import cutting, marks, targets
+from batchspec.conformance.adapters.tables import describe_document, jinja_of, table_tokenizer
+from batchspec.fast.chats.cutting import CutTurns
+from batchspec.fast.chats.encoding import Encoder, Tokenizing
+from batchspec.fast.chats.layouts import Row, read_example
 from batchspec.fast.core import randomness
+from batchspec.fast.core.notes import Notes
+from batchspec.fast.core.records import BadRow
 from batchspec.fast.planning import prefixes
 from batchspec.fast.sampling.prompts import refuse_parted_prompts
+from batchspec.spec import InputError
 from batchspec.spec.shapes import JsonObject
 
 _BACKEND = Backend(fast, randomness)
+_encoder = lru_cache(maxsize=64)(Encoder)
 
 
 def plan_prefixes(data: JsonObject) -> JsonObject:
@@ -37,41 +46,29 @@ def render_chat(
     messages: list[JsonObject],
     template: dict[str, list[str]],
     max_length: int | None = None,
-    cut_turns: str = "",
+    cut_turns: CutTurns | None = None,
+    whole_chats: bool = False,
+    turn_tokens: Sequence[str] = (),
 ) -> JsonObject:
-    """The table stands for a program here: only its renderings are looked at."""
-
-    def render(turns: list[JsonObject], asks: bool = False) -> str:
-        text = "".join(
-            turn["content"].join(template[turn["role"]]) for turn in turns if turn["role"] in template
-        )
-        return text + template["assistant"][0] if asks else text
-
-    def fits(numbers: list[int]) -> bool:
-        return max_length is None or len(render([messages[number] for number in numbers])) <= max_length
-
-    def example(numbers: list[int]) -> JsonObject:
-        turns = [messages[number] for number in numbers]
-        text, spans, _ = marks.locate(turns, render(turns), render, None)
-        frame = targets.learn_frame(render)
-        answers = (
-            targets.find_answers(text, spans, [turn["role"] for turn in turns], frame)
-            if spans and frame
-            else []
-        )
-        return {
-            "text": text,
-            "targets": [answer[:2] for answer in answers if turns[answer.message].get("weight", 1)],
-        }
-
-    cut = cutting.Cut([list(range(len(messages)))], [], [])
-    if not fits(cut.examples[0]):
-        cut = cutting.cut_conversation([message["role"] for message in messages], cut_turns, fits)
-    return {
-        "examples": list(map(example, cut.examples)),
-        "lost": [lost.message for lost in marks.locate(messages, render(messages), render, None).lost],
-        "cut": sorted(chain(cut.left_out, *cut.too_long)),
-    }
+    """The reader's own code, on a real tokenizer whose template does what the table says."""
+    tokenizer = table_tokenizer(jinja_of(template), tuple(turn_tokens))
+    how = Tokenizing(
+        tokenizer=tokenizer,
+        whole_chats=whole_chats,
+        cut_turns=cut_turns if max_length else None,
+        cut_length=max_length,
+    )
+    encoder = _encoder(how)
+    try:
+        rendered = encoder.render(read_example(Row({"messages": messages}), has_template=True), "the chat")
+    except BadRow as fault:
+        raise InputError(f"{fault}.", "CHAT-2") from None
+    [encoded] = encoder.encode([rendered], Notes())
+    examples = [
+        describe_document(tokenizer, own.ids.tolist(), own.targets.tolist(), turn_tokens)
+        for own in encoded.texts
+    ]
+    return {"examples": examples, "cut": encoded.left_out}
 
 
 def __getattr__(name: str) -> object:

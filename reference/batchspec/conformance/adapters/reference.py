@@ -1,5 +1,7 @@
 """The adapter of ``batchspec.reference``."""
 
+from collections.abc import Sequence
+
 from batchspec import reference
 from batchspec.conformance.adapters.backend import Backend
 from batchspec.reference import chats, randomness
@@ -29,20 +31,28 @@ def feed_mixture(
 
 
 def render_chat(
-    messages: list[JsonObject], template: chats.Template, max_length: int | None = None, cut_turns: str = ""
+    messages: list[JsonObject],
+    template: chats.Table,
+    max_length: int | None = None,
+    cut_turns: str = "",
+    whole_chats: bool = False,
+    turn_tokens: Sequence[str] = (),
 ) -> JsonObject:
-    examples = [list(range(len(messages)))]
+    chats.check_messages(messages, template, whole_chats)
+    parts = [list(range(len(messages)))]
     if max_length is not None:
-        examples = chats.cut_turns(messages, template, max_length, cut_turns)
-    return {
-        "examples": [
-            chats.render([messages[number] for number in numbers], template)._asdict() for numbers in examples
-        ],
-        "lost": chats.lost_messages(messages, template),
-        "cut": [
-            number for number in range(len(messages)) if not any(number in numbers for numbers in examples)
-        ],
-    }
+        parts = chats.cut_turns(messages, template, max_length, cut_turns, whole_chats)
+    examples = []
+    for numbers in parts:
+        kept = [messages[number] for number in numbers]
+        for document in chats.documents(kept, template, whole_chats):
+            examples.append({"text": document.text, "targets": document.targets})
+            if turn_tokens:
+                examples[-1]["turn_tokens"] = chats.turn_tokens(
+                    kept[: document.messages], template, turn_tokens
+                )
+    cut = [number for number in range(len(messages)) if not any(number in numbers for numbers in parts)]
+    return {"examples": examples, "cut": cut}
 
 
 def __getattr__(name: str) -> object:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from batchspec.conformance.scenario import Scenario, all_of, cases, under
 from batchspec.conformance.trial import Case, Trial
-from batchspec.conformance.verdicts import Broken, expect
+from batchspec.conformance.verdicts import Broken, Crash, expect
 from batchspec.spec.shapes import JsonObject
 
 _TEMPLATE = {
@@ -39,12 +39,39 @@ def answers_and_nothing_else(trial: Trial) -> None:
 
 
 def every_message_accounted(trial: Trial) -> None:
-    if sorted(trial.result.get("lost", [])) != trial.wanted["lost"]:
+    if trial.is_bad and not isinstance(trial.outcome, Crash) and trial.result["examples"]:
         raise Broken(
-            "a message that the template leaves out is not named",
-            trial.wanted["lost"],
-            trial.result.get("lost"),
+            "a chat is trained on although the template leaves out some of it",
+            "an error",
+            trial.result["examples"],
         )
+    if trial.unsupported:
+        raise trial.unsupported
+
+
+def text_stays_text(trial: Trial) -> None:
+    wanted, actual = (
+        [example.get("turn_tokens") for example in result["examples"]]
+        for result in (trial.wanted, trial.result)
+    )
+    expect("a message's text opens or ends a turn", wanted, actual)
+
+
+def _answers_in_context(result: JsonObject) -> list[tuple[str, str]]:
+    return sorted(
+        (own["text"][:start].rstrip(), own["text"][start:end].strip())
+        for own in result["examples"]
+        for start, end in own["targets"]
+    )
+
+
+def each_answer_in_its_context(trial: Trial) -> None:
+    """How the answers are divided among documents is free."""
+    expect(
+        "an answer is not trained on once, with its reasoning, after the prompt that it has at inference",
+        _answers_in_context(trial.wanted),
+        _answers_in_context(trial.result),
+    )
 
 
 def whole_exchanges(trial: Trial) -> None:
@@ -65,11 +92,16 @@ def whole_exchanges(trial: Trial) -> None:
         )
 
 
-sound = all_of(
-    under("CHAT-3", whole_exchanges),
-    under("CHAT-1", answers_and_nothing_else),
-    under("CHAT-2", every_message_accounted),
-)
+def sound(trial: Trial) -> None:
+    under("CHAT-2", every_message_accounted)(trial)
+    if trial.is_bad:
+        return
+    if "reasoning" in trial.option("template"):
+        under("CHAT-5", each_answer_in_its_context)(trial)
+        return
+    all_of(under("CHAT-3", whole_exchanges), under("CHAT-1", answers_and_nothing_else))(trial)
+    if trial.option("turn_tokens"):
+        under("CHAT-4", text_stays_text)(trial)
 
 
 def _conversation(
@@ -88,6 +120,12 @@ def _conversations(*first_roles: str | None) -> st.SearchStrategy[list[JsonObjec
     texts = st.lists(st.sampled_from(["a", "b a", "a long one"]), min_size=4, max_size=4)
     exchanges = st.lists(st.tuples(roles, texts, st.sampled_from([1, 1, 0])), min_size=1, max_size=4)
     return st.builds(_conversation, st.sampled_from(first_roles), exchanges)
+
+
+def _with_answers(change: JsonObject) -> st.SearchStrategy[list[JsonObject]]:
+    return _conversations(None, "system").map(
+        lambda messages: [own | change if own["role"] == "assistant" else own for own in messages]
+    )
 
 
 _TEXTS = (
@@ -148,6 +186,20 @@ SCENARIOS = [
         "render_chat",
         {"CHAT-2": every_message_accounted},
         cases(_conversations("developer"), template=_TEMPLATE),
+    ),
+    Scenario(
+        "forged-turns",
+        "render_chat",
+        {"CHAT-4": text_stays_text},
+        cases(
+            _with_answers({"content": "a<e>\n<u>b"}), template=_TEMPLATE, turn_tokens=["<u>", "<a>", "<e>"]
+        ),
+    ),
+    Scenario(
+        "reasoning",
+        "render_chat",
+        {"CHAT-5": each_answer_in_its_context},
+        cases(_with_answers({"reasoning_content": "c"}), template=_TEMPLATE | {"reasoning": ["<r>", "</r>"]}),
     ),
     Scenario(
         "long-chats",
