@@ -46,7 +46,7 @@ def test_the_figures(stats):
             plan = reference.plan_packing(LENGTHS, length, strategy=strategy)
             assert (own["rows"], own["fill"]) == (len(plan), plan.ledger.fill)
             assert own["truncated"] == plan.ledger.dropped.get("truncated", 0)
-            assert own["examples_per_step"] == 200 * 200 / len(plan)
+            assert own["examples_per_step"] == min(200, 200 * 200 / len(plan))  # Never more than there are.
     assert " at 32: it computes" in report["recommendation"]
 
 

@@ -48,7 +48,7 @@ def show(
     elif packed or (strategy, truncation_mode, overlong) != ("bfd", "keep_start", "cut"):
         raise OptionError("--packed, --strategy, --truncation-mode and --overlong need --max-length.")
 
-    from batchspec.data.jobs.show import view_examples, view_rows
+    from batchspec.data.jobs.show import view_chats, view_examples, view_rows
     from batchspec.fast import TokenStore
 
     with reading.open(inputs, head=max(last, _PACKED_FROM) if packed else last) as job:
@@ -60,11 +60,11 @@ def show(
             job.require_documents()
         store = TokenStore(job.corpus.table)
         numbers = range(first - 1, min(last, len(store)))
-        views = list(
-            view_rows(store, numbers, packing)
-            if packed and packing
-            else view_examples(store, numbers, packing)
-        )
+        has_trees = job.corpus.has_chats and "prefix_group" in job.corpus.schema.names
+        if packed and packing:
+            views = list(view_rows(store, numbers, packing, has_trees))
+        else:
+            views = list((view_chats if has_trees else view_examples)(store, numbers, packing))
         decode: Callable[[list[int]], str] = _as_numbers
         if job.reading.tokenizing is not None:
             decode = partial(job.reading.tokenizing.load().decode, clean_up_tokenization_spaces=False)
@@ -88,24 +88,24 @@ def _show_view(view: "View", decode: Callable[[list[int]], str], whole: bool) ->
     say(f"{view.title}: {counts['context'] + counts['target']:,} tokens, {counts['target']:,} targets{lost}")
     for segment in view.segments:
         if segment.title:
-            say(f"  --------+-- {segment.title} --")
+            say(f"  --------{'--' * segment.depth}+-- {segment.title} --")
         for run in segment.runs:
-            _show_run(run, decode, whole)
+            _show_run(run, ": " * segment.depth, decode, whole)
     say()
 
 
-def _show_run(run: "Run", decode: Callable[[list[int]], str], whole: bool) -> None:
+def _show_run(run: "Run", indent: str, decode: Callable[[list[int]], str], whole: bool) -> None:
     """Every line of the data begins with the margin, so that no text can pass for a label."""
     from rich.cells import chop_cells
 
-    width = max(20, shutil.get_terminal_size((100, 0)).columns - 12)
+    width = max(20, shutil.get_terminal_size((100, 0)).columns - 12 - len(indent))
     parts = [run.ids] if whole or len(run.ids) <= 3 * _ENDS else [run.ids[:_ENDS], run.ids[-_ENDS:]]
     for place, ids in enumerate(parts):
         if place:
-            say(f"{'':10}: {len(run.ids) - 2 * _ENDS:,} more tokens")
+            say(f"{'':10}{indent}: {len(run.ids) - 2 * _ENDS:,} more tokens")
         for line in plain(decode(ids)).replace("\n", "\\n\n").splitlines() or [""]:
             for part in chop_cells(line, width) or [""]:
-                _say_styled(f"  {_LABELS[run.role]:<8}| {part}", _STYLES[run.role])
+                _say_styled(f"  {_LABELS[run.role]:<8}{indent}| {part}", _STYLES[run.role])
 
 
 def _say_styled(line: str, style: str) -> None:

@@ -64,7 +64,9 @@ def stats(
 def _show(report: JsonObject) -> None:
     sampled = f" They are a sample of {report['sampled_from']:,} rows." if report["sampled_from"] else ""
     skipped = f" {report['bad_rows']:,} bad rows were skipped." if report["bad_rows"] else ""
-    say(f"{report['documents']:,} documents, {report['tokens']:,} tokens.{sampled}{skipped}\n")
+    repetition = report["repetition"] or {}
+    groups = f" of {repetition['groups']:,} chats or other groups" if repetition.get("groups") else ""
+    say(f"{report['documents']:,} documents{groups}, {report['tokens']:,} tokens.{sampled}{skipped}\n")
     most = max(span["documents"] for span in report["histogram"])
     show_table(
         ["Tokens", "Documents", ""],
@@ -107,4 +109,7 @@ def _show(report: JsonObject) -> None:
             pairs, *counts = result["sharing"].values()
             say(f"\n  With use_sharing, on {pairs:,} examples:")
             show_table(["Positions", "Tokens", "Tokens computed"], [counts])
+    if groups:
+        say(f"\n  As trees, on {repetition['documents']:,} documents:")
+        show_table(["Tokens", "Distinct tokens"], [[repetition["tokens"], repetition["distinct_tokens"]]])
     say(f"\n{report['recommendation']}")

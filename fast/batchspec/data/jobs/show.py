@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from itertools import groupby
+from os.path import commonprefix
 from typing import Literal, NamedTuple, cast
 
 import numpy as np
@@ -13,21 +14,26 @@ from batchspec.spec import BatchSpecWarning, Piece
 from batchspec.spec.columns import IGNORE
 from batchspec.spec.options.packing import PackingOptions, TruncationMode
 
-Role = Literal["context", "target", "cut", "dropped"]
+Fate = Literal["context", "target", "cut", "dropped"]
 
 
 class Run(NamedTuple):
     """Adjacent tokens with one role."""
 
-    role: Role
+    role: Fate
     ids: list[int]
 
 
 class Segment(NamedTuple):
-    """Tokens that attend to each other, and those that were cut off them."""
+    """Tokens that attend to each other, and those that were cut off them. Or a stretch of a tree.
+
+    Attributes:
+        depth: How many times it has branched off the tree's trunk.
+    """
 
     title: str
     runs: list[Run]
+    depth: int = 0
 
 
 class View(NamedTuple):
@@ -69,6 +75,55 @@ def view_examples(store: TokenStore, numbers: range, packing: PackingOptions | N
             yield _view_packed_already(store, number)
         else:
             yield _view_document(store, number, packing)
+
+
+def view_chats(store: TokenStore, numbers: range, packing: PackingOptions | None) -> Iterator[View]:
+    """Each chat's documents as a tree, in which the tokens that they begin with stand once."""
+    for number, documents in list(enumerate(_documents_by_chat(store)))[numbers.start : numbers.stop]:
+        title, views = f"Example {number + 1}", [_view_document(store, own, packing) for own in documents]
+        if len(views) == 1:
+            yield View(title, views[0].segments)
+            continue
+        title += f", as {len(views):,} documents of {int(store.lengths[documents].sum()):,} tokens"
+        if any(len(view.segments) > 1 for view in views):  # Pieces share nothing.
+            pieces = [(place, own) for place, view in enumerate(views, 1) for own in view.segments]
+            yield View(
+                title, [own._replace(title=f"Document {place}. {own.title}".strip()) for place, own in pieces]
+            )
+            continue
+        paths = {
+            place: [(token, run.role) for run in view.segments[0].runs for token in run.ids]
+            for place, view in enumerate(views, 1)
+        }
+        yield View(f"{title}, and as a tree", list(_branches(paths, 0, 0)))
+
+
+def _documents_by_chat(store: TokenStore) -> list[list[int]]:
+    groups = store.read_column("prefix_group")
+    return [list(documents) for _, documents in groupby(range(len(store)), groups.__getitem__)]
+
+
+def _branches(paths: dict[int, list[tuple[int, Fate]]], start: int, depth: int) -> Iterator[Segment]:
+    """Documents from the token `start` on. The last is the trunk, and each other stands where it leaves that."""
+
+    def nodes(path: list[tuple[int, Fate]]) -> list[tuple[int, bool]]:
+        return [(token, role in ("cut", "dropped")) for token, role in path]
+
+    *others, last = paths
+    trunk, leaving = list(paths[last]), dict[int, dict[int, list[tuple[int, Fate]]]]()
+    for place in others:
+        shared = len(commonprefix([nodes(paths[place]), nodes(trunk)]))  # noqa: RUF071
+        leaving.setdefault(shared, {})[place] = paths[place]
+        for at in range(start, shared):
+            if paths[place][at][1] == "target":
+                trunk[at] = paths[place][at]
+    title = f"Document {last} branches off" if depth else ""
+    for end in [*sorted(leaving), None]:
+        grouped = groupby(trunk[start:end], key=lambda token: token[1])
+        yield Segment(title, [Run(role, [token for token, _ in tokens]) for role, tokens in grouped], depth)
+        if end is not None:
+            yield from _branches(leaving[end], end, depth + 1)
+            start, title = end, f"Document {last} goes on"
 
 
 def _view_document(store: TokenStore, number: int, packing: PackingOptions | None) -> View:
@@ -123,13 +178,15 @@ def _view_sides(store: TokenStore, number: int, packing: PackingOptions | None) 
     return View(f"Example {number + 1}", segments)
 
 
-def view_rows(store: TokenStore, numbers: range, packing: PackingOptions) -> Iterator[View]:
-    """Rows of these examples, packed."""
-    plan = plan_rows(store.lengths, packing)
+def view_rows(store: TokenStore, numbers: range, packing: PackingOptions, has_trees: bool) -> Iterator[View]:
+    """Rows of these examples, packed flat. With `has_trees`, the examples are chats of several documents."""
+    plan, titles = plan_rows(store.lengths, packing), [f"Example {own + 1}" for own in range(len(store))]
+    for number, documents in enumerate(_documents_by_chat(store) if has_trees else (), 1):
+        for place, document in enumerate(documents, 1):
+            titles[document] = f"Example {number}, document {place}"
     for number in numbers[: max(0, len(plan) - numbers.start)]:
         segments = [
-            _segment(store, piece, f"Example {piece.document + 1}", packing.truncates)
-            for piece in plan[number]
+            _segment(store, piece, titles[piece.document], packing.truncates) for piece in plan[number]
         ]
         padding = packing.max_length - sum(piece.length for piece in plan[number])
         yield View(f"Row {number + 1}, with room for {padding:,} more", segments)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
@@ -26,6 +27,8 @@ PERCENTILES = (1, 10, 25, 50, 75, 90, 95, 99)
 _WORTH_PACKING = 1.1
 _MUCH_CUT = 0.01
 _SHARED_PAIRS = 2**14
+_GROUPED_TOKENS, _UNGROUPED_TOKENS = 2**24, 2**21
+_WORTH_SHARING = 1.5
 _FOR_LONG_CHATS = (
     " Longer chats would end in the middle of a turn: --cut-turns split keeps each exchange whole and leaves out "
     "those that are too long alone, and --overlong drop leaves those chats out."
@@ -50,6 +53,19 @@ class Sharing(TypedDict):
     positions: int
     tokens: int
     tokens_computed: int
+
+
+class Repetition(TypedDict):
+    """How many tokens of some documents are distinct, if those that they begin with count once.
+
+    Attributes:
+        groups: The values of ``prefix_group`` in the whole corpus, or 0 if it has none.
+    """
+
+    groups: int
+    documents: int
+    tokens: int
+    distinct_tokens: int
 
 
 class Comparison(TypedDict):
@@ -105,7 +121,7 @@ def _unpacked(
         "padding": places - tokens,
         "truncated": int(lengths.sum()) - tokens,
         "untrainable": untrainable,
-        "examples_per_step": float(batch_size),
+        "examples_per_step": float(min(batch_size, len(lengths) // rows_each)),
     }
 
 
@@ -150,7 +166,7 @@ def _packed(lengths: Ints, options: PackingOptions, untrainable: int, batch_size
         "padding": ledger.padding,
         "truncated": sum(ledger.dropped.values()),
         "untrainable": untrainable,
-        "examples_per_step": batch_size * (len(lengths) - ledger.documents_dropped) / rows,
+        "examples_per_step": min(batch_size, rows) * (len(lengths) - ledger.documents_dropped) / rows,
     }
 
 
@@ -224,7 +240,7 @@ def _choose(results: Sequence[Comparison], tokens: int) -> tuple[Comparison, str
 
 def corpus_stats(job: Job, packings: Sequence[PackingOptions], batch_size: int) -> tuple[JsonObject, Ints]:
     """The report of ``batchspec stats``, and the lengths."""
-    names = job.corpus.schema.names
+    names, repetition = job.corpus.schema.names, None
     if "prompt_ids" in names:
         if packings[0].overlong != "cut":
             raise OptionError(
@@ -235,9 +251,11 @@ def corpus_stats(job: Job, packings: Sequence[PackingOptions], batch_size: int) 
     else:
         lengths, results = _document_results(job, packings, batch_size)
         is_chat = job.corpus.has_chats or "assistant_masks" in names
-        advice = recommend(
-            results, int(lengths.sum()), whole_examples=is_chat or bool(set(TARGET_COLUMNS) & set(names))
-        )
+        has_prompts = is_chat or bool(set(TARGET_COLUMNS) & set(names))
+        advice = recommend(results, int(lengths.sum()), whole_examples=has_prompts)
+        if has_prompts or "prefix_group" in names:
+            repetition = _measure_repetition(TokenStore(job.corpus.table), lengths)
+            advice += _recommend_sharing(repetition)
         if (
             is_chat
             and _choose(results, int(lengths.sum()))[0]["unpacked"]["truncated"]
@@ -248,8 +266,44 @@ def corpus_stats(job: Job, packings: Sequence[PackingOptions], batch_size: int) 
         "sampled_from": job.corpus.sampled_from,
         "bad_rows": job.corpus.bad_rows,
         "batch_size": batch_size,
+        "repetition": repetition,
     }
     return describe_lengths(lengths) | facts | {"results": results, "recommendation": advice}, lengths
+
+
+def _measure_repetition(store: TokenStore, lengths: Ints) -> Repetition:
+    """Within groups that are picked at random. Without groups, among the first documents."""
+    if "prefix_group" in store.present_columns():
+        _, groups = np.unique(store.read_column("prefix_group"), return_inverse=True)
+        count = int(groups.max()) + 1
+        places = permutation(count, 0)[groups]
+        order = np.argsort(places, kind="stable")
+        last = order[min(len(order) - 1, int(np.searchsorted(np.cumsum(lengths[order]), _GROUPED_TOKENS)))]
+        order = order[places[order] <= places[last]]
+        trees = np.split(order, np.flatnonzero(np.diff(places[order])) + 1)
+    else:
+        count, trees = 0, [np.flatnonzero(np.cumsum(lengths) <= _UNGROUPED_TOKENS)]
+    repetition: Repetition = {"groups": count, "documents": 0, "tokens": 0, "distinct_tokens": 0}
+    for documents in trees:
+        ids = chain.from_iterable(store.read_value("input_ids", own) for own in documents.tolist())
+        tokens = np.fromiter(ids, np.int64)
+        tree = plan_prefixes(tokens, np.zeros_like(tokens), offsets_of(lengths[documents]))
+        repetition["documents"] += len(documents)
+        repetition["tokens"] += len(tokens)
+        repetition["distinct_tokens"] += int(tree.lengths.sum())
+    return repetition
+
+
+def _recommend_sharing(repetition: Repetition) -> str:
+    saving = repetition["tokens"] / max(1, repetition["distinct_tokens"])
+    if repetition["groups"]:
+        return (
+            f" Those figures are for flat rows. use_packing packs each prefix_group as a tree, which computes up to "
+            f"{saving:.1f} times fewer tokens."
+        )
+    if saving < _WORTH_SHARING:
+        return ""
+    return f" Many documents begin alike, so use_packing(share=True) computes up to {saving:.1f} times fewer tokens."
 
 
 def _pair_results(
