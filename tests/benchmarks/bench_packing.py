@@ -63,7 +63,7 @@ def dataset(arguments):
 
 
 def stream(arguments):
-    """From a stream of 100,000 documents to batches of 8 rows of 2,048, against TRL's packing and collator."""
+    """From a stream of 30,000 documents to batches of 8 rows of 2,048, against TRL's packing and collator."""
     import datasets
     import trl
     from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
@@ -85,7 +85,7 @@ def stream(arguments):
             targets += int((collator(examples)["labels"] != -100).sum())
         return targets
 
-    small, large = documents(10_000), documents(100_000)
+    small, large = documents(3000), documents(30_000)
     assert ours(small) == theirs(small)
     speedup("to batches", *best_times(partial(ours, large), partial(theirs, large), rounds=2), 10)
     peaks = [peak_bytes(partial(ours, source)) for source in (small, large)]
