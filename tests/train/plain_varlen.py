@@ -15,6 +15,7 @@ def plain_varlen(*arguments, **options):
     query, key, value, query_bounds, key_bounds, max_q, max_k = list(call.arguments.values())[:7]
     assert query.dtype == key.dtype == value.dtype in (torch.float16, torch.bfloat16)
     assert query.shape[2] == value.shape[2] <= 256
+    assert query.shape[2] % 8 == 0
     assert query_bounds.dtype == key_bounds.dtype == torch.int32
     assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key))
     assert max_q >= query_bounds.diff().max()
@@ -24,7 +25,7 @@ def plain_varlen(*arguments, **options):
     scale = call.arguments["scale"] or query.shape[2] ** -0.5
     key, value = (own.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for own in (key, value))
 
-    outputs = []
+    outputs, log_sums = [], []
     with torch.autocast("cpu", enabled=False):
         for queries, keys in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist())):
             scores = torch.einsum("qhd,khd->hqk", query[slice(*queries)].float(), key[slice(*keys)]) * scale
@@ -35,7 +36,9 @@ def plain_varlen(*arguments, **options):
             if right >= 0:
                 scores = scores.masked_fill(ahead > right, -torch.inf)
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[slice(*keys)]))
-    return torch.cat(outputs).to(query.dtype)
+            log_sums.append(scores.detach().logsumexp(-1))  # The kernel's backward pass ignores it.
+    output = torch.cat(outputs).to(query.dtype)
+    return (output, torch.cat(log_sums, dim=1)) if call.arguments["return_aux"] else output
 
 
 def stand_in(monkeypatch, kernel=plain_varlen):
@@ -43,6 +46,7 @@ def stand_in(monkeypatch, kernel=plain_varlen):
     calls = []
 
     def recorded(*arguments, **options):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
         calls.append(options)
         return kernel(*arguments, **options)
 

@@ -38,11 +38,13 @@ def check_model(
         show_json(asdict(verdict) | {"attends_by_segment": refusal is None})
     else:
         say(verdict.message)
-        say(
-            f"Replacing the document before has {verdict.leak:.2%} of the effect that it has with no boundary."
-        )
+        say(f"The gradient to other documents is {verdict.leak:.2%} of what it is with no boundary.")
         say(refusal or "It can attend by segment, at the same cost in rows of any length.")
-        if not verdict:
+        if not verdict and refusal is None:
+            say(
+                "That keeps its documents apart. use_packing turns it on; in a loop of your own, call use_attention."
+            )
+        elif not verdict:
             say("Train this model on padded batches, or try another --attn-implementation.")
     if not verdict:
         raise typer.Exit(1)

@@ -36,7 +36,7 @@ def test_each_document_gets_the_logits_and_gradients_that_it_has_alone(family):
 def test_other_families_are_refused_by_name_and_reason_and_left_alone(family):
     model = tiny(family)
     name, before = model.config._attn_implementation, model(input_ids=ROWS[0][0][None]).logits
-    with pytest.raises(OptionError, match=f"{type(model).__name__} cannot attend .*{REFUSED[family][1]}"):
+    with pytest.raises(OptionError, match=f"{type(model).__name__} cannot attend .*({REFUSED[family][1]})"):
         train.use_attention(model)
     assert model.config._attn_implementation == name
     assert not any(module._forward_pre_hooks for module in model.modules())
@@ -93,14 +93,6 @@ def test_padded_batches_and_generation_are_untouched(family, attention):
     for options in ({}, {"use_cache": False}, {"cache_implementation": "static"}, {"num_beams": 2}):
         options |= {"max_new_tokens": 6, "do_sample": False}
         assert ours.generate(**padded, **options).equal(stock.generate(**padded, **options))
-
-
-def test_a_model_that_shares_the_configuration_still_runs():
-    ours = tiny("llama", "eager")
-    other = type(ours)(ours.config).eval()
-    before = together(other, *ROWS)
-    train.use_attention(ours)
-    assert_close(together(other, *ROWS), before)
 
 
 def test_the_saved_model_loads_without_batchspec(tmp_path):
@@ -210,7 +202,7 @@ def test_boundaries_that_disagree_with_the_batch(changes, message):
         train.use_attention(tiny("llama"))(**packed(documents([4, 5])) | changes)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "granite"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "granite", "deepseek_v3"])
 def test_the_cuda_path_under_autocast(monkeypatch, family):
     """The first batch runs the check again, which must not cost that batch its gradients."""
     model = train.use_attention(tiny(family))
@@ -247,7 +239,7 @@ def test_a_faulty_kernel_is_caught_before_the_first_batch_that_would_use_it(monk
         model.bfloat16()(**packed(*ROWS))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "doge"])
 def test_a_model_without_weights_is_checked_at_its_first_packed_batch(family):
     model = tiny(family)
     weights = copy.deepcopy(dict(model.named_parameters()))
@@ -259,7 +251,7 @@ def test_a_model_without_weights_is_checked_at_its_first_packed_batch(family):
     if family == "llama":
         assert_close(together(model, *ROWS), alone(tiny(family), *ROWS))
     else:
-        with pytest.raises(OptionError, match="sinks"):
+        with pytest.raises(OptionError, match="DogeAttention"):
             model(**packed(*ROWS))
 
 

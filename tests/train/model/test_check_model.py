@@ -71,8 +71,12 @@ def test_models_that_change_with_length(build, cause, dtype):
         verdict = train.check_model(model, max_length=max_length)
         assert not verdict
         assert f"because of its {cause}. Keep max_length at 32 or less" in verdict.message
-        with pytest.raises(OptionError, match=cause):
-            train.use_attention(model, max_length=40)
+
+
+def test_attention_by_segment_is_held_to_the_length_at_which_the_frequencies_change():
+    model = longrope()
+    with pytest.raises(OptionError, match="original_max_position_embeddings"):
+        train.use_attention(model, max_length=40)
     train.use_attention(model, max_length=32)
     with pytest.raises(InputError, match="checked up to 32"):
         model(**packed(documents([33, 2])))

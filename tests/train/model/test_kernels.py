@@ -1,7 +1,5 @@
 """Both paths of attention by segment equal attention under a dense mask."""
 
-from itertools import accumulate
-
 import numpy as np
 import pytest
 import torch
@@ -9,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchspec.train.model import kernels
-from batchspec.train.model.boundaries import Segments
 from batchspec.train.model.kernels import Attention, attend
-from batchspec.train.sharing.trees import grow_tree
+from batchspec.train.model.layout import Forest
+from batchspec.train.model.prefixes import PaddedRows, SharedRow
 from tests.strategies import quick_with
 from tests.train.plain_varlen import stand_in
 
@@ -26,8 +24,7 @@ ATTENTIONS = st.builds(
 
 
 def segments_of(lengths):
-    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-    return Segments(bounds, bounds, max(lengths))
+    return Forest.of(np.array(lengths), None, torch.device("cpu"))
 
 
 def inputs(lengths, key_heads=2, size=8, dtype=torch.float64):
@@ -36,7 +33,7 @@ def inputs(lengths, key_heads=2, size=8, dtype=torch.float64):
     return [torch.randn(shape, generator=generator).to(dtype).requires_grad_() for shape in shapes]
 
 
-def dense(query, key, value, lengths, attention):
+def dense(query, key, value, lengths, attention, sinks=None):
     owners, places = torch.repeat_interleave(torch.tensor(lengths)), torch.arange(sum(lengths))
     distance = places[:, None] - places
     visible = (owners[:, None] == owners) & (distance >= 0) & (distance < (attention.window or len(places)))
@@ -44,7 +41,10 @@ def dense(query, key, value, lengths, attention):
     scores = torch.einsum("qhd,khd->hqk", query.double(), key) * attention.scale
     if attention.softcap:
         scores = attention.softcap * torch.tanh(scores / attention.softcap)
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(places), 1)], dim=-1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(places)], value)
 
 
 def with_gradients(output, tensors):
@@ -59,10 +59,10 @@ def test_a_tree_attends_as_each_of_its_sequences_does(branches, attention):
     columns = np.arange(max(lengths)) + np.zeros((len(branches), 1), int)
     ids = np.array([(columns[0] >= trunk) * number for number, (trunk, _) in enumerate(branches, 1)])
     is_real = columns < np.array(lengths)[:, None]
-    tree = grow_tree(ids, columns, is_real, torch.device("cpu"))
+    tree = SharedRow.of(PaddedRows(ids, columns, is_real), torch.device("cpu"))
     tensors, nodes = inputs([tree.ids.numel()]), tree.nodes[is_real]
     torch.testing.assert_close(
-        with_gradients(attend(*tensors, tree.segments, attention)[nodes], tensors),
+        with_gradients(attend(*tensors, tree.layout, attention)[nodes], tensors),
         with_gradients(dense(*(tensor[nodes] for tensor in tensors), lengths, attention), tensors),
     )
 
@@ -92,12 +92,25 @@ def test_the_arguments_of_the_cuda_path(lengths, window, key_heads, shares_heads
     torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.01)
 
 
+@quick_with(40)
+@given(LENGTHS, ATTENTIONS, st.booleans(), st.booleans(), st.sampled_from([8, 6]))
+def test_sinks_and_smaller_values_on_both_paths(lengths, attention, on_cuda, has_sinks, value_size):
+    query, key, value = inputs(lengths, size=12, dtype=torch.float16 if on_cuda else torch.float64)
+    sinks = torch.tensor([-1.0, 0.0, 0.5, 3.0], dtype=query.dtype, requires_grad=True) if has_sinks else None
+    tensors, leaves = (query, key, value[..., :value_size]), [query, key, value, sinks][: 3 + has_sinks]
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        calls = stand_in(monkeypatch)
+        actual = with_gradients(attend(*tensors, segments_of(lengths), attention, sinks), leaves)
+    assert bool(calls) == (on_cuda and attention.softcap is None)
+    expected = with_gradients(dense(*tensors, lengths, attention, sinks), leaves)
+    torch.testing.assert_close(actual, expected, **{"atol": 0.02, "rtol": 0.01} if on_cuda else {})
+
+
 @pytest.mark.parametrize(
     ("options", "attention"),
     [
         ({"dtype": torch.float32}, Attention(1.0)),
         ({"size": 264}, Attention(1.0)),
-        ({"size": 12}, Attention(1.0)),
         ({}, Attention(1.0, softcap=2.0)),
         ({}, Attention(1.0, dropout=0.1)),
     ],

@@ -107,12 +107,6 @@ def test_other_families_are_refused_by_name_and_left_alone(family):
     assert torch.equal(model(**padded()).logits, expected)
 
 
-def test_layers_that_mix_tokens_outside_attention_are_refused():
-    model = tiny("lfm2", layer_types=["conv", "full_attention"])
-    with pytest.raises(OptionError, match="Lfm2ForCausalLM cannot share prefixes"):
-        train.use_sharing(model)
-
-
 def test_the_loss_the_hidden_states_and_the_balancing_loss():
     def outputs(model):
         batch = padded()
@@ -220,10 +214,19 @@ def test_a_kernel_that_aligns_its_mask_at_the_top_left_never_trains(monkeypatch)
         model(**padded())
 
 
-def test_a_model_with_flash_attention_shares_and_keeps_it(monkeypatch):
-    for interface in (transformers.AttentionInterface, transformers.AttentionMaskInterface):
-        monkeypatch.setitem(interface._global_mapping, "flash_attention_2", interface()["sdpa"])
+def test_a_model_with_flash_attention_shares_and_keeps_it_for_other_batches(monkeypatch):
+    names = []
+
+    def flash(layer, *arguments, **options):
+        names.append(layer.config._attn_implementation)  # By which transformers finds the kernel.
+        return transformers.AttentionInterface()["sdpa"](layer, *arguments, **options)
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "flash_attention_2", flash)
+    masks = transformers.AttentionMaskInterface
+    monkeypatch.setitem(masks._global_mapping, "flash_attention_2", masks()["sdpa"])
     model = tiny("mistral")
     model.config._attn_implementation = "flash_attention_2"
     assert_same(results(train.use_sharing(model), padded()), results(tiny("mistral"), padded()))
-    assert model.config._attn_implementation == "flash_attention_2"
+    names.clear()
+    model(**padded(), use_cache=True)
+    assert names == ["flash_attention_2"] * 2

@@ -1,5 +1,7 @@
 """Other heads, losses, adapters and options: each is exact, or named."""
 
+from contextlib import nullcontext
+
 import peft
 import pytest
 import torch
@@ -20,15 +22,17 @@ def stock_and_sharing(family="llama", **options):
 
 
 @pytest.mark.parametrize(("side", "masks_padding"), [("left", True), ("right", False), ("right", True)])
-def test_a_loss_that_reads_padding_is_named(side, masks_padding):
+def test_a_loss_that_reads_padding_is_refused_at_any_step(side, masks_padding):
     model = peft.get_peft_model(train.use_sharing(tiny("llama")), peft.LoraConfig(task_type="CAUSAL_LM"))
     batch = padded(side=side)
     labels = batch["input_ids"].clone()
     if masks_padding:
         labels[batch["attention_mask"] == 0] = -100
-    messages = warnings_of(lambda: model(**batch, labels=labels).loss.backward())
+    for _ in range(20):
+        results(model, padded([[5, 6], [5]]))
     is_exact = side == "right" and masks_padding
-    assert ["reads outputs at padding" in message for message in messages] == ([] if is_exact else [True])
+    with nullcontext() if is_exact else pytest.raises(InputError, match="reads outputs at padding"):
+        model(**batch, labels=labels).loss.backward()
 
 
 @pytest.mark.parametrize(("pad_token_id", "computed"), [(0, NODES), (1, IS_REAL.numel())])
@@ -37,7 +41,7 @@ def test_a_classifier_scores_the_place_that_it_did(pad_token_id, computed):
         auto=transformers.AutoModelForSequenceClassification, pad_token_id=pad_token_id
     )
     messages = warnings_of(lambda: assert_same(model(**BATCH).logits, stock(**BATCH).logits))
-    assert model.batchspec_sharer.counts.tokens_computed == computed
+    assert model.batchspec_gate.counts.tokens_computed == computed
     assert len(messages) == (computed != NODES)
 
 
@@ -101,7 +105,7 @@ def test_eager_attention_chosen_afterwards():
     stock, model = stock_and_sharing()
     model.set_attn_implementation("eager")
     assert_same(results(model, BATCH), results(stock, BATCH))
-    assert model.batchspec_sharer.counts.tokens_computed == NODES
+    assert model.batchspec_gate.counts.tokens_computed == NODES
 
 
 def test_activated_lora_is_refused():

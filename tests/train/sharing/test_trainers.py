@@ -1,5 +1,7 @@
 """TRL's trainers give their stock losses. As a module, this is one of two gloo ranks."""
 
+import importlib
+import math
 import sys
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from tests.helpers import run_ranks, warnings_of
 from tests.models import byte_tokenizer
 from tests.train.families import tiny
 
+EXPERIMENTAL = {"ORPO": "orpo", "CPO": "cpo", "OnlineDPO": "online_dpo"}
 TRAINERS = ["DPO", "KTO", "Reward", "GRPO"]
 PROMPTS = [f"Question {number}: {'why? ' * number}" for number in range(8)]
 COMMON = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
@@ -34,7 +37,7 @@ def rows_for(name):
             {"prompt": prompt, "completion": "So. " * (n % 3 + 1), "label": n % 2 == 0}
             for n, prompt in enumerate(PROMPTS)
         ]
-    if name == "GRPO":
+    if name in ("GRPO", "OnlineDPO"):
         return [{"prompt": prompt} for prompt in PROMPTS]
     return [
         {"prompt": prompt, "chosen": "Because.", "rejected": "Be" + "e" * n}
@@ -46,7 +49,7 @@ def reward(completion_ids, **others):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
-def build(name, folder, lora=False, family="mistral", **settings):
+def build(name, folder, lora=False, family="mistral", has_reference=True, **settings):
     tokenizer, parts = byte_tokenizer(), {}
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     model = tiny(family, **ids)
@@ -63,17 +66,28 @@ def build(name, folder, lora=False, family="mistral", **settings):
         } | settings
         settings["per_device_train_batch_size"] = 4
         parts["reward_funcs"] = reward
-    elif not lora:
+    elif name == "OnlineDPO":
+        tokenizer.padding_side = "left"
+        settings |= {"max_new_tokens": 8}
+        model.get_output_embeddings().weight.data[tokenizer.eos_token_id] *= (
+            8  # So that some answers end early.
+        )
+        parts = {"reward_funcs": lambda completions, **_: [float(len(text)) for text in completions]}
+        parts["ref_model"] = tiny(family, initializer_range=0.05, **ids)
+    elif has_reference and not lora and name not in EXPERIMENTAL:
         parts["ref_model"] = tiny(family, initializer_range=0.05, **ids)
     if lora:
         task = "SEQ_CLS" if name == "Reward" else "CAUSAL_LM"
         parts["peft_config"] = peft.LoraConfig(task_type=task, init_lora_weights=False)
+    source = (
+        importlib.import_module(f"trl.experimental.{EXPERIMENTAL[name]}") if name in EXPERIMENTAL else trl
+    )
     args, dataset = (
-        getattr(trl, f"{name}Config")(folder, **settings),
+        getattr(source, f"{name}Config")(folder, **settings),
         datasets.Dataset.from_list(rows_for(name)),
     )
     torch.manual_seed(0)
-    return getattr(trl, f"{name}Trainer")(
+    return getattr(source, f"{name}Trainer")(
         model=model, args=args, train_dataset=dataset, processing_class=tokenizer, **parts
     )
 
@@ -155,6 +169,32 @@ def test_regrouping_never_changes_a_gradient(tmp_path, settings):
     assert ["stay shuffled" in notice for notice in notices] == (
         [] if "steps_per_generation" in settings else [True]
     )
+
+
+@pytest.mark.parametrize(("name", "loss"), [("DPO", math.log(2)), ("KTO", 0.5)])
+def test_precomputed_references_are_computed_as_the_policy_is(tmp_path, name, loss):
+    settings = {
+        "bf16": True,
+        "precompute_ref_log_probs": True,
+        "max_steps": 1,
+        "per_device_train_batch_size": 8,
+    }
+    trainer = train.use_sharing(build(name, tmp_path, has_reference=False, **settings))
+    assert trainer.train().training_loss == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["ORPO", "CPO", "OnlineDPO"])
+def test_the_logged_figures_are_the_stock_trainers_or_are_named(tmp_path, name):
+    def first_log(trainer):
+        trainer.train()
+        return trainer.state.log_history[0]
+
+    stock, trainer = first_log(build(name, tmp_path, max_steps=1)), build(name, tmp_path, max_steps=1)
+    [message] = warnings_of(lambda: train.use_sharing(trainer))
+    ours = first_log(trainer)
+    differing = {key for key, value in stock.items() if ours[key] != pytest.approx(value, rel=1e-3, abs=1e-5)}
+    assert differing
+    assert [key for key in differing if key not in message] == []
 
 
 def test_a_refusal_leaves_the_trainer_as_it_was(tmp_path):

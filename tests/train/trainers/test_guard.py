@@ -6,12 +6,13 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec import fast, train
 from batchspec.spec import OptionError
 from tests.helpers import warnings_of
 from tests.models import needs_newest
-from tests.train.families import llama4, longrope, tiny
+from tests.train.families import hybrid, llama4, longrope, tiny
 from tests.train.plain_varlen import plain_varlen, stand_in
 from tests.train.runs import losses, make
 
@@ -55,15 +56,14 @@ def test_it_stays_off_where_no_batch_is_packed(tmp_path):
 
 @needs_newest
 def test_a_model_that_cannot_be_served_trains_as_before_with_one_warning(tmp_path):
-    ours, theirs = (make("Trainer", tmp_path, model=tiny("gpt_oss"), max_steps=2) for _ in range(2))
+    ours, theirs = (make("Trainer", tmp_path, model=tiny("falcon"), max_steps=2) for _ in range(2))
     [message] = warnings_of(lambda: train.use_packing(ours, 16).train())
-    assert "GptOssForCausalLM cannot attend by segment: its attention takes attention sinks" in message
+    assert "FalconForCausalLM cannot attend by segment: its layers do not pass keyword arguments" in message
     assert warnings_of(lambda: train.use_packing(theirs, 16, attention="model").train()) == []
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("attention", ["auto", "model"])
-@pytest.mark.parametrize("build", [llama4, longrope])
+@pytest.mark.parametrize(("build", "attention"), [(llama4, "model"), (longrope, "auto"), (longrope, "model")])
 def test_the_check_runs_at_the_length_of_the_rows(tmp_path, build, attention):
     trainer = make("Trainer", tmp_path, model=build(), per_device_train_batch_size=1)
     with pytest.raises(OptionError, match="Keep max_length at 32 or less"):
@@ -75,7 +75,7 @@ def test_the_check_runs_at_the_length_of_the_rows(tmp_path, build, attention):
 def test_padding_free_batches_are_checked_at_the_lengths_of_the_data(tmp_path):
     assert attention_of(CALLS["collator"](make("Trainer", tmp_path, model=longrope()))) == "batchspec_sdpa"
     with pytest.raises(OptionError, match="floor_scale"):
-        CALLS["collator"](make("Trainer", tmp_path, model=llama4()))
+        CALLS["collator"](make("Trainer", tmp_path, model=llama4()), attention="model")
 
 
 def test_the_check_runs_under_the_trainers_autocast(tmp_path, monkeypatch):
@@ -156,3 +156,40 @@ def test_lora_in_sft(tmp_path):
         return train.use_packing(trainer, 16, attention=attention).train().training_loss
 
     assert run("auto") == pytest.approx(run("model"), rel=1e-5)
+
+
+@needs_newest
+def test_a_hybrid_is_served_unless_its_own_attention_is_chosen(tmp_path):
+    with pytest.raises(
+        OptionError, match="see each other, through .*JambaMambaMixer.* Leave attention='model' out"
+    ):
+        train.use_packing(make("Trainer", tmp_path, model=hybrid("jamba")), 16, attention="model")
+    assert train.check_model(train.use_packing(make("Trainer", tmp_path, model=hybrid("jamba")), 16).model)
+
+
+class AttentionCalls(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.count += function is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+        return function(*arguments, **options or {})
+
+
+@needs_newest
+def test_selective_checkpointing_keeps_attention_or_is_refused(tmp_path, monkeypatch):
+    def build(selective):
+        settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"selective": selective}}
+        return make("SFTTrainer", tmp_path, bf16=True, max_steps=1, **settings)
+
+    def attention_calls(selective):
+        trainer = train.use_packing(build(selective), 16)
+        with AttentionCalls() as calls:
+            trainer.train()
+        return calls.count
+
+    assert 0 < 2 * attention_calls(True) == attention_calls(False)
+    stand_in(monkeypatch)
+    for call in (CALLS["packing"], train.use_sharing):
+        with pytest.raises(OptionError, match="Take 'selective' out"):
+            call(build(True))
+    train.use_packing(build(True), 16, attention="model")

@@ -1,1 +1,1 @@
-"""What batchspec does to a model: attention by segment, and the check that documents stay apart."""
+"""The way into a model: it reads a batch's layout, and gives that to each layer that mixes tokens."""

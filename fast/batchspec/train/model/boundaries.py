@@ -1,13 +1,14 @@
-"""Reading a batch's segments, and refusing boundaries that disagree with it."""
-
-from typing import NamedTuple
+"""Reading the layout of a packed batch, and refusing boundaries that disagree with it."""
 
 import torch
 from torch import Tensor
 
 from batchspec.spec import InputError
 from batchspec.spec.shapes import Batch, GivenBatch
+from batchspec.train.model.layout import Forest
+from batchspec.train.upstream.transformers import CACHE_ARGUMENTS
 
+BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _FROM_ONE_SOURCE = "Derive them all from the same lengths, as batchspec's collators do."
 _MASK_IN_THE_WAY = (
     "the batch is packed but has an attention_mask, under which its documents would see each other. "
@@ -18,39 +19,7 @@ _CACHE_IN_THE_WAY = (
 )
 
 
-class Paths(NamedTuple):
-    """What each piece of a prefix tree attends to: the tokens of its ancestors, and then its own.
-
-    Attributes:
-        tokens: Those of every path, end to end, on the batch's device.
-        bounds: Where each path begins in that, and then the total, as int32 on the device.
-        host_bounds: The same on the host.
-        longest: The length of the longest path.
-    """
-
-    tokens: Tensor
-    bounds: Tensor
-    host_bounds: Tensor
-    longest: int
-
-
-class Segments(NamedTuple):
-    """The segments of a batch whose rows are laid end to end.
-
-    Attributes:
-        bounds: Where each segment begins, and then the total, as int32 on the batch's device.
-        host_bounds: The same on the host, so that no layer waits for the device.
-        longest: A length that no segment passes.
-        paths: What the segments attend to, if that is more than themselves.
-    """
-
-    bounds: Tensor
-    host_bounds: Tensor
-    longest: int
-    paths: Paths | None = None
-
-
-def read_segments(batch: GivenBatch, tokens: Tensor) -> Segments | None:
+def read_segments(batch: GivenBatch, tokens: Tensor) -> Forest | None:
     """The segments of a packed or padding-free batch. None for any other: see `keep_apart`.
 
     Args:
@@ -87,7 +56,7 @@ def read_segments(batch: GivenBatch, tokens: Tensor) -> Segments | None:
     given_keys = given if batch.get("cu_seq_lens_k") is None else torch.as_tensor(batch["cu_seq_lens_k"])
     longest = min(int(batch.get(key) or width) for key in ("max_length_q", "max_length_k"))
     host_bounds = _checked_bounds(given, given_keys, positions, longest)
-    return Segments(host_bounds.to(tokens.device), host_bounds, longest)
+    return Forest(host_bounds.to(tokens.device), host_bounds, longest)
 
 
 def _find_bounds(positions: Tensor) -> Tensor:
@@ -99,11 +68,11 @@ def _find_bounds(positions: Tensor) -> Tensor:
     return torch.cat([firsts, firsts.new_tensor([positions.numel()])]).int()
 
 
-def _segments_of_positions(positions: Tensor) -> Segments | None:
+def _segments_of_positions(positions: Tensor) -> Forest | None:
     if (positions.diff() > 0).all():
         return None  # One segment in each row is what any attention expects, even with gaps in its positions.
     bounds = _find_bounds(positions)
-    return Segments(bounds.to(positions.device), bounds, int(bounds.diff().max()))
+    return Forest(bounds.to(positions.device), bounds, int(bounds.diff().max()))
 
 
 def keep_apart(batch: GivenBatch) -> Batch:
@@ -146,7 +115,7 @@ def _obstacle(batch: GivenBatch) -> str | None:
     """Why the batch must not be a packed one, if anything speaks against it."""
     if batch.get("attention_mask") is not None:
         return _MASK_IN_THE_WAY
-    if batch.get("cache") is not None or batch.get("past_key_values") is not None:
+    if any(batch.get(name) is not None for name in CACHE_ARGUMENTS):
         return _CACHE_IN_THE_WAY
     return None
 

@@ -1,11 +1,10 @@
-"""The mask function and the attention function that batchspec registers with transformers.
+"""The mask function and the attention function that batchspec registers with transformers, under its own names.
 
-A packed batch enters the backbone with an empty ``attention_mask``. For that, the mask function gives each kind
-of layer an empty mask whose shape holds its window, and the attention function then attends by segment. Any other
-batch goes to the model's own functions, unchanged.
+A batch with a layout enters the backbone with an empty ``attention_mask``. For that, the mask function gives each kind
+of layer an empty mask whose shape holds its chunk and its window, and the attention function then attends by the
+layout. Any other batch goes to the model's own functions, unchanged.
 """
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,82 +13,79 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from batchspec.spec import OptionError
-from batchspec.train.model.boundaries import Segments
-from batchspec.train.model.finding import PREFIX, attention_name
+from batchspec.train.model.audit import AUDIT
 from batchspec.train.model.kernels import Attention, attend
+from batchspec.train.model.layout import LAYOUT, Forest, Unservable, is_empty_mask
+from batchspec.train.upstream import transformers as upstream
 
-REPLACEABLE = ("sdpa", "eager")
+PREFIX = "batchspec_"
+"""A model that attends by a layout has this before the name of its own attention, as in ``batchspec_sdpa``."""
+
+DENSE = ("sdpa", "eager")
 """The attentions that reach a packed row through a dense mask."""
 
-SEGMENTS = "batchspec_segments"
-"""The keyword under which a batch's `Segments` travel to the layers, also when checkpointing runs them again."""
-
-AUDIT = "batchspec_audit"
-"""The keyword of a function that each layer reports to, during the model check."""
-
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-_OTHER_PATTERN = "its mask is neither causal nor a sliding window (it may attend in chunks, or both ways)"
+_OTHER_PATTERN = "its mask is not causal, a sliding window or in chunks (it may attend both ways)"
 _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
 
 
-class Unservable(OptionError):
-    """The model does something in its attention that attention by segment does not.
-
-    Attributes:
-        reason: What that is, to follow the model's name.
-    """
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"the model cannot attend by segment: {reason}. Pass attention='model', or leave use_attention out.",
-            "COLL-7",
-        )
-        self.reason = reason
+def own_attention(model: PreTrainedModel) -> str:
+    return upstream.attention_name(model).removeprefix(PREFIX)
 
 
 def refuse_settings(model: PreTrainedModel) -> None:
-    config = model.config.get_text_config()
+    config, own = model.config.get_text_config(), own_attention(model)
+    if own not in DENSE and (own not in _ATTENTIONS or own not in _MASKS):
+        raise Unservable(f"it has an attention of its own, {own!r}")
     if config.output_attentions:
         raise Unservable("its configuration sets output_attentions, which asks for weights of the row's size")
-    if attention_name(model).removeprefix(PREFIX) == "eager" and getattr(
-        config, "reorder_and_upcast_attn", False
-    ):
+    if own == "eager" and getattr(config, "reorder_and_upcast_attn", False):
         raise Unservable("its reorder_and_upcast_attn works only under the name of eager attention")
+    if getattr(config, "index_topk", None):
+        raise Unservable("its sparse attention has an indexer, which scores every pair of tokens in a row")
 
 
-def empty_mask(tokens: Tensor) -> Tensor:
-    """The ``attention_mask`` that marks a packed batch."""
-    return torch.empty(len(tokens), 0, dtype=torch.bool, device=tokens.device)
+def switch_attention(model: PreTrainedModel) -> None:
+    """Send a model's attention through this module, whichever attention the user has chosen last."""
+    name = upstream.attention_name(model)
+    if not name.startswith(PREFIX):
+        _register(name)
+        upstream.name_attention(model, PREFIX + name)
 
 
-def is_empty_mask(mask: object) -> bool:
-    return isinstance(mask, Tensor) and bool(mask.numel() == 0)
+def switch_back(model: PreTrainedModel) -> None:
+    upstream.name_attention(model, own_attention(model))
 
 
-def eager_attention(layer: torch.nn.Module) -> Callable[..., tuple[Tensor, Any]] | None:
-    """The plain attention that defines what a layer means. transformers keeps it beside the layer's class."""
-    return getattr(sys.modules[type(layer).forward.__module__], "eager_attention_forward", None)
+def _register(own: str) -> None:
+    AttentionInterface.register(PREFIX + own, partial(_attend, own))
+    AttentionMaskInterface.register(PREFIX + own, partial(_make_mask, own))
 
 
-def _make_mask(own_mask: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _make_mask(own: str, *arguments: Any, **options: Any) -> Any:
     if not is_empty_mask(options.get("attention_mask")):
-        return own_mask(*arguments, **options)
-    rows, window, device = options["batch_size"], options.get("local_size"), options["attention_mask"].device
-    if window != 0:  # Qwen2-MoE makes a mask for a window of 0, which no layer uses.
-        _refuse_other_patterns(options["mask_function"], rows, options["q_length"], window, device)
-    return torch.empty(rows, 1, 0, window or 0, dtype=torch.bool, device=device)
+        return _MASKS[own](*arguments, **options)
+    rows, reach, device = options["batch_size"], options.get("local_size"), options["attention_mask"].device
+    chunk = window = 0
+    if reach is not None and reach == getattr(options.get("config"), "attention_chunk_size", None):
+        chunk = reach
+    elif reach is not None:
+        window = reach
+    if reach != 0:  # Qwen2-MoE makes a mask for a window of 0, which no layer uses.
+        _refuse_other_patterns(options["mask_function"], rows, options["q_length"], chunk, window, device)
+    return torch.empty(rows, 1, chunk, window, dtype=torch.bool, device=device)
 
 
 def _refuse_other_patterns(
-    mask_function: MaskFunction, rows: int, width: int, window: int | None, device: torch.device
+    mask_function: MaskFunction, rows: int, width: int, chunk: int, window: int, device: torch.device
 ) -> None:
     """Ask the model's own mask about the keys at both edges of what each query should see."""
     row, query = torch.arange(rows, device=device)[:, None, None], torch.arange(width, device=device)[:, None]
-    reach = window or width
-    key = (query + torch.tensor([-reach, 1 - reach, 0, 1], device=device)).clamp(0, width - 1)
-    expected = (key <= query) & (key > query - reach)
-    agrees = (mask_function(row, torch.zeros_like(row), query, key) == expected).all()
+    first = query - query % chunk if chunk else query + 1 - (window or width)
+    key = torch.cat([first - 1, first, query, query + 1], dim=1).clamp(0, width - 1)
+    agrees = (
+        mask_function(row, torch.zeros_like(row), query, key) == ((first <= key) & (key <= query))
+    ).all()
     if torch.compiler.is_compiling():
         torch._assert_async(agrees, _OTHER_PATTERN)
     elif not agrees:
@@ -97,7 +93,7 @@ def _refuse_other_patterns(
 
 
 def _attend(
-    own_attention: Callable[..., Any],
+    own: str,
     layer: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -107,55 +103,58 @@ def _attend(
     **options: Any,
 ) -> Any:
     if attention_mask is None or not is_empty_mask(attention_mask):
-        if SEGMENTS in options and options[SEGMENTS].paths is not None:
-            raise Unservable("its layers do not take their mask from transformers' AttentionMaskInterface")
-        return own_attention(layer, query, key, value, attention_mask, *arguments, **options)
+        if LAYOUT in options and options[LAYOUT].parents is not None:
+            raise Unservable(
+                f"its {type(layer).__name__} does not use the mask of transformers' mask functions"
+            )
+        return _attend_as_before(own, layer, query, key, value, attention_mask, *arguments, **options)
 
-    segments: Segments | None = options.get(SEGMENTS)
-    if segments is None or arguments:
-        raise Unservable("its layers do not pass keyword arguments on to their attention")
+    layout: Forest | None = options.get(LAYOUT)
+    if layout is None or arguments:
+        raise Unservable(f"its layers do not pass keyword arguments on to {type(layer).__name__}")
     if options.get("output_attentions"):
         raise Unservable("output_attentions=True asks for weights of the row's size")
     rows, _, width, size = query.shape
     if key.shape[2] != width:
-        raise Unservable("its layers attend to other keys than the tokens'")
+        raise Unservable(f"its {type(layer).__name__} attends to other keys than the tokens'")
+    chunk, window = attention_mask.shape[-2:]
     attention = Attention(
         scale=size**-0.5 if options.get("scaling") is None else float(options["scaling"]),
-        window=attention_mask.shape[-1] or None,
+        window=window or None,
         softcap=options.get("softcap"),
         dropout=float(options.get("dropout") or 0),
     )
+    if upstream.warms_queries(layer, width):
+        query = _warm_by_depth(layer, query, layout)
+    if chunk and (layout.paths or layout).longest > chunk:
+        layout = _in_chunks(layout, chunk)
     if AUDIT in options:
-        options[AUDIT](layer, query, key, value, segments, attention, options)
-    output = attend(end_to_end(query), end_to_end(key), end_to_end(value), segments, attention)
+        options[AUDIT](layer, query, key, value, layout, attention, options)
+    query, key, value = (heads.transpose(1, 2).flatten(0, 1) for heads in (query, key, value))
+    output = attend(query, key, value, layout, attention, options.get("s_aux"))
     return output.unflatten(0, (rows, width)), None
 
 
-def end_to_end(heads: Tensor) -> Tensor:
-    """From transformers' (rows, heads, width, size) to (tokens, heads, size)."""
-    return heads.transpose(1, 2).flatten(0, 1)
+def _attend_as_before(own: str, layer: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+    function: Any = upstream.eager_attention(layer) if own == "eager" else _ATTENTIONS[own]
+    if "flash" not in own:
+        return function(layer, *arguments, **options)
+    with upstream.attention_named(layer, own):
+        return function(layer, *arguments, **options)
 
 
-def serve_under(name: str) -> None:
-    """Let batches with an empty mask through under an attention's own name, so that no model has to change it."""
-    if name.startswith(PREFIX):
-        return
-    if name not in _ATTENTIONS or name not in _MASKS:
-        raise Unservable(f"it has an attention of its own, {name!r}")
-    for interface, ours in ((_ATTENTIONS, _attend), (_MASKS, _make_mask)):
-        if getattr(interface[name], "func", None) is not ours:
-            interface.register(name, partial(ours, interface[name]))
+_in_chunks = torch.compiler.disable(Forest.in_chunks)
 
 
-def _named_attention(name: str, layer: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
-    function: Any = eager_attention(layer) if name == "eager" else _ATTENTIONS[name]
-    return function(layer, *arguments, **options)
+@torch.compiler.disable
+def _warm_by_depth(layer: torch.nn.Module, query: Tensor, layout: Forest) -> Tensor:
+    """Scale each query as in the column that it would have in a row of its own."""
+    rows, _, width, _ = query.shape
+    depths = torch.from_numpy(layout.depths()).to(query.device).view(rows, width)
+    columns = torch.arange(width, device=query.device)
+    factors = upstream.query_warmth(layer, depths) / upstream.query_warmth(layer, columns)
+    return (query * factors[:, None, :, None]).to(query.dtype)
 
 
-def _named_mask(name: str, *arguments: Any, **options: Any) -> Any:
-    return _MASKS[name](*arguments, **options)
-
-
-for _name in REPLACEABLE:
-    AttentionInterface.register(PREFIX + _name, partial(_attend, partial(_named_attention, _name)))
-    AttentionMaskInterface.register(PREFIX + _name, partial(_make_mask, partial(_named_mask, _name)))
+for _own in DENSE:  # A pickled model arrives with its name already changed.
+    _register(_own)

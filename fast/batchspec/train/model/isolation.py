@@ -1,35 +1,32 @@
-"""Whether a model really keeps packed documents apart."""
+"""The model check: whether a document gets what it has alone, in a packed batch or in a prefix tree.
 
+Isolation is judged by gradients alone. A tolerance can only add a refusal, for a model that keeps documents apart and
+still computes something else.
+"""
+
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from batchspec.fast.kernels import Ints
-from batchspec.spec import OptionError
-from batchspec.spec.options.checks import check_integer
+from batchspec.spec.shapes import Batch
 from batchspec.train.model import lengths
-from batchspec.train.model.finding import Conditions, describe, find_model, has_weights, probing
-from batchspec.train.model.interface import Unservable
+from batchspec.train.model.finding import Conditions
+from batchspec.train.model.layout import Unservable
+from batchspec.train.model.leaks import gradient_at_strangers
 from batchspec.train.model.lengths import Extent, Threshold
-from batchspec.train.model.probes import Prober
-from batchspec.train.versions import check_versions
+from batchspec.train.model.probes import PADDING, Prober
+from batchspec.train.upstream.transformers import has_own_autocast
 
-_BEFORE, _PROBE = 9, 7
-_PROBE_PLACES = range(-_PROBE, 0)
+_BEFORE, _PROBE, _PREFIX = 9, 7, 17
 _FILLER = 64
-
-
-class Tolerances(NamedTuple):
-    """The largest changes that count as rounding. Half precision rounds differently at another shape."""
-
-    leak: float
-    drift: float
-
-
-_FULL_PRECISION, _HALF_PRECISION = Tolerances(0.01, 0.01), Tolerances(0.1, 0.5)
+_AUDIT_WIDTH = 160  # Wider than one tile of the kernel.
+_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.5  # Half precision rounds differently at another shape.
 # Past a length that the configuration names, a change is expected, and no rounding is assumed to explain it.
 _PAST_A_THRESHOLD = 1e-4
 
@@ -38,15 +35,14 @@ _PAST_A_THRESHOLD = 1e-4
 class Isolation:
     """The verdict on a model. It is true when the model isolates documents.
 
-    Both figures are changes in a document's logits, as shares of the change that full attention to the document
-    before it would make.
+    Both figures are shares of what they would be with no boundary between a document and the one before it.
 
     Attributes:
         isolates: Whether a packed document gets the logits that it has alone.
-        leak: The change when only the document before it is replaced. It is exactly 0 in most sound models, in any
-            precision, because the shapes stay the same.
-        drift: The change from running it alone, from moving it to the end of a long row, or from putting a long
-            document beside it. It catches positions that do not restart, and models that heed a row's length.
+        leak: The gradient from a document's outputs to its neighbours' embeddings. It must be exactly 0.
+        drift: The change in its outputs from running it alone, from moving it to the end of a long row, or from
+            putting a long document beside it. It catches positions that do not restart, and models that heed a
+            row's length.
         message: The verdict in words.
     """
 
@@ -59,75 +55,49 @@ class Isolation:
         return self.isolates
 
 
-def check_model(model: torch.nn.Module, *, max_length: int | None = None) -> Isolation:
-    """Run packed and padding-free batches through a loaded causal language model, as it is configured.
+def describe_failure(model: torch.nn.Module, error: Exception) -> str:
+    """Which of the model's layers has raised an error, and what that says."""
+    modules = set(map(id, model.modules()))
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    layer = next((caller for caller in reversed(callers) if id(caller) in modules), model)
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"its {type(layer).__name__} fails on a batch that has boundaries and no mask ({first_line})"
 
-    It needs no tokenizer, and leaves the model's mode and the random generators as they were. Call it under the
-    autocast that training will use.
 
-    Args:
-        model: A transformers model, or a wrapper of one such as PEFT's.
-        max_length: The widest row that it will get. By default, any that its configuration allows.
-    """
-    check_versions("transformers")
-    if max_length is not None:
-        max_length = check_integer("max_length", max_length, None)
-    inner = find_model(model)
-    if not has_weights(inner):
-        raise OptionError(
-            f"{type(inner).__name__} has weights that are empty or on the meta device, so it cannot be run. "
-            "Load them first. In a trainer, batchspec waits for them by itself."
+def audit_batch(prober: Prober, extent: Extent, branches: bool) -> Batch:
+    """The batch on which each layer is compared with its own definition."""
+    width = min(_AUDIT_WIDTH, lengths.longest_segment(prober.config, extent), extent.row or _AUDIT_WIDTH)
+    if not branches:
+        width = max(width, 8)
+        return prober.pack(
+            [prober.document(length) for length in (width - 5, 2, 3)], [prober.document(width // 2)]
         )
-    return check_isolation(Prober(inner, model, inner.device), Extent.of_rows(max_length))
+    prompt = prober.document(max(2, width - _PROBE - 2 * PADDING))
+    return prober.pad(
+        [prompt, prober.document(_PROBE)],
+        [prompt, prober.document(1)],
+        [prompt[: len(prompt) // 3], prober.document(len(prompt) // 2)],
+        [prompt[:2], prober.document(len(prompt))],
+    )
 
 
-def check_isolation(prober: Prober, extent: Extent, name: str | None = None) -> Isolation:
-    """`check_model`, for batches of an extent. `name` is what the message calls the model."""
-    name = name or describe(prober.model)
-    try:
-        with probing(prober.model, prober.device):
-            return _judge(prober, extent, name)
-    except (torch.OutOfMemoryError, Unservable):
-        raise
-    except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
-        return Isolation(False, 1.0, 1.0, f"{name} does not take packed batches: {first_line(error)}.")
+def judge_packing(prober: Prober, extent: Extent, name: str, by_gradient: bool = True) -> Isolation:
+    """The verdict on packed and padding-free batches of an extent. `name` is what its message calls the model."""
+    probe, stranger = prober.document(_PROBE), prober.stranger(_BEFORE)
+    rows = [probe, prober.stranger(2)], [stranger, probe]
+    batches = [prober.pack(*rows, padding_free=padding_free) for padding_free in (False, True)]
 
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
-
-
-def tolerances_of(prober: Prober) -> Tolerances:
-    # accelerate keeps the original forward when it puts autocast around a model's.
-    has_autocast = hasattr(prober.model, "_original_forward")
-    is_half = has_autocast or Conditions.of(prober.model, prober.device).dtype.itemsize < 4
-    return _HALF_PRECISION if is_half else _FULL_PRECISION
-
-
-def _judge(prober: Prober, extent: Extent, name: str) -> Isolation:
-    tolerances = tolerances_of(prober)
-    probe, first, second = prober.document(_PROBE), prober.document(_BEFORE), prober.document(_BEFORE)
-
-    alone = prober.run(prober.plain(probe), _PROBE_PLACES)
-    seeing_first = prober.run(prober.plain(first, probe), _PROBE_PLACES)
-    seeing_second = prober.run(prober.plain(second, probe), _PROBE_PLACES)
-    full_effect = seeing_first - alone
-    leak = drift = 0.0
-    for padding_free in (False, True):
-        after_first = prober.run(
-            prober.pack([probe], [first, probe], padding_free=padding_free), _PROBE_PLACES
-        )
-        after_second = prober.run(
-            prober.pack([probe], [second, probe], padding_free=padding_free), _PROBE_PLACES
-        )
-        leak = max(leak, share_of(after_first - after_second, seeing_first - seeing_second))
-        drift = max(drift, share_of(after_first - alone, full_effect))
-    if leak > tolerances.leak:
-        return Isolation(False, leak, drift, f"{name} lets packed documents see each other.")
-    if drift > tolerances.drift:
-        return Isolation(
-            False, leak, drift, f"{name} gives a packed document other logits than it has alone."
-        )
+    alone = _at_probe(prober, prober.plain(probe))
+    full_effect = _at_probe(prober, prober.plain(stranger, probe)) - alone
+    drift = max(_share_of(_at_probe(prober, batch) - alone, full_effect) for batch in batches)
+    for batch in batches if by_gradient else []:
+        leak, layer = gradient_at_strangers(prober, batch)
+        if leak:
+            full_leak, _ = gradient_at_strangers(prober, prober.plain(stranger, probe))
+            message = f"{name} lets packed documents see each other{_through(layer)}."
+            return Isolation(False, leak / max(full_leak, leak), drift, message)
+    if drift > _tolerance(prober):
+        return Isolation(False, 0.0, drift, f"{name} gives a packed document other logits than it has alone.")
 
     width, longest = lengths.widest_row(prober.config, extent), lengths.longest_segment(prober.config, extent)
     by_length = (
@@ -141,38 +111,73 @@ def _judge(prober: Prober, extent: Extent, name: str) -> Isolation:
     )
     for measure, length, find_threshold, where in by_length:
         threshold: Threshold | None = find_threshold(prober.config)
-        change = share_of(measure(prober, probe, length), full_effect)
+        change = _share_of(measure(prober, probe, length), full_effect)
         drift = max(drift, change)
         message = f"{name} gives a packed document other logits {where}"
         if threshold is not None and length > threshold.length and change > _PAST_A_THRESHOLD:
             fix = f"because of its {threshold.name}. Keep max_length at {threshold.length:,} or less"
-            return Isolation(False, leak, drift, f"{message}, {fix}.")
-        if change > tolerances.drift:
-            return Isolation(False, leak, drift, f"{message}.")
-    return Isolation(True, leak, drift, f"{name} isolates packed documents.")
+            return Isolation(False, 0.0, drift, f"{message}, {fix}.")
+        if change > _tolerance(prober):
+            return Isolation(False, 0.0, drift, f"{message}.")
+    return Isolation(True, 0.0, drift, f"{name} isolates packed documents.")
+
+
+def refuse_leaking_branches(prober: Prober) -> None:
+    """Raise `Unservable` if a branch sees the one that lies between it and its prefix."""
+    prefix = prober.document(_PREFIX)
+    batch = prober.pad([prefix, prober.stranger(_PROBE)], [prefix, prober.document(_PROBE)])
+    leak, layer = gradient_at_strangers(prober, batch)
+    if leak:
+        raise Unservable(f"it lets the branches of a prefix see each other{_through(layer)}")
+
+
+def shares_rightly(prober: Prober, unshared: Callable[[], AbstractContextManager[None]], before: int) -> bool:
+    """Whether a branch gets what it has in the padded batch, with `before` places of padding on the left."""
+    prefix, sibling, probe = prober.document(_PREFIX), prober.stranger(_PROBE), prober.document(_PROBE)
+
+    def run(prefix: Ints) -> Tensor:
+        batch = prober.pad([prefix, sibling], [prefix, probe], before=before)
+        return prober.run(batch)[-1, -_PROBE - PADDING : -PADDING]
+
+    with unshared():
+        expected = run(prefix)
+        full_effect = run(prober.document(_PREFIX)) - expected
+    return _share_of(run(prefix) - expected, full_effect) <= _tolerance(prober)
+
+
+def _through(layer: str | None) -> str:
+    return "" if layer is None else f", through {layer}"
+
+
+def _tolerance(prober: Prober) -> float:
+    is_half = has_own_autocast(prober.model) or Conditions.of(prober.model, prober.device).dtype.itemsize < 4
+    return _HALF_TOLERANCE if is_half else _TOLERANCE
+
+
+def _at_probe(prober: Prober, batch: Batch) -> Tensor:
+    return prober.run(batch)[-1, -_PROBE:]
 
 
 def _change_by_place(prober: Prober, probe: Ints, width: int) -> Tensor:
     """The probe at the end of a row, less the probe at its start. Short documents between them keep it cheap."""
     between = max(0, width - 2 * _PROBE)
-    filler = min(_FILLER, getattr(prober.config, "max_position_embeddings", None) or _FILLER)
+    filler = min(_FILLER, lengths.most_positions(prober.config) or _FILLER)
     sizes = [min(filler, between - done) for done in range(0, between, filler)]
-    batch = prober.pack([probe, *map(prober.document, sizes), probe])
-    at_start, at_end = prober.run(batch, [*range(_PROBE), *_PROBE_PLACES]).chunk(2)
-    return at_end - at_start
+    [hidden] = prober.run(prober.pack([probe, *map(prober.document, sizes), probe]))
+    return hidden[-_PROBE:] - hidden[:_PROBE]
 
 
 def _change_by_neighbour(prober: Prober, probe: Ints, longest: int) -> Tensor:
     """The probe beside the last positions of a long segment, less the probe beside the first ones."""
     batch = prober.pack([prober.document(_BEFORE), probe])
-    beside_short = prober.run(batch, _PROBE_PLACES)
+    beside_short = _at_probe(prober, batch)
     positions = batch["position_ids"].clone()
     positions[0, :_BEFORE] += max(0, longest - _BEFORE)
-    beside_long = prober.run(batch | {"position_ids": positions}, _PROBE_PLACES)
-    prober.run(batch, _PROBE_PLACES)  # Dynamic rotary embeddings keep their frequencies until a short batch.
+    beside_long = _at_probe(prober, batch | {"position_ids": positions})
+    prober.run(batch)  # Dynamic rotary embeddings keep their frequencies until a short batch.
     return beside_long - beside_short
 
 
-def share_of(change: Tensor, full: Tensor) -> float:
+def _share_of(change: Tensor, full: Tensor) -> float:
     share = float(change.abs().mean() / full.abs().mean().clamp(min=1e-30))
     return share if np.isfinite(share) else 1.0

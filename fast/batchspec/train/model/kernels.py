@@ -1,25 +1,27 @@
-"""Causal attention within each segment: by torch's variable-length kernel, or else by groups of segments.
+"""Causal attention along the paths of a forest: by torch's variable-length kernel, or else by groups of runs.
 
 Queries, keys and values have the shape (tokens, heads, size), with the rows of a batch laid end to end.
 """
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, lru_cache
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from batchspec.train.model.boundaries import Paths, Segments
+from batchspec.train.model.layout import Forest
 
 _VARLEN_SHARES_KEY_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _VARLEN_LARGEST_HEAD = 256
+_HEAD_MULTIPLE = 8
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 1024
 _SKIPPED_MULTIPLE = 32  # Pieces that branch off near each other then fall into one group.
 
@@ -40,70 +42,104 @@ class Attention(NamedTuple):
     dropout: float = 0.0
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, attention: Attention) -> Tensor:
-    """Each token's attention to the tokens of its segment, or of its path, up to itself."""
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Forest,
+    attention: Attention,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Each token's attention to its path. `sinks` gives each head one more score, whose value is zero."""
     # Under autocast, rotary embeddings leave queries and keys in float32.
     dtype = value.dtype
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    # The fused kernels need one size of head, which latent attention does not have. Zeros change no score.
+    value_size, size = value.shape[-1], max(query.shape[-1], value.shape[-1])
+    size += -size % _HEAD_MULTIPLE
+    query, key, value = (_widen(tensor.to(dtype), size) for tensor in (query, key, value))
 
-    if _varlen_serves(query, value, attention):
-        return _attend_varlen(query, key, value, segments, attention)
-    paths = segments.paths
-    path_bounds, path_tokens = (None, None) if paths is None else (paths.host_bounds, paths.tokens)
-    layout = segments.host_bounds, path_bounds, path_tokens
+    if _varlen_serves(query, attention):
+        return _attend_varlen(query, key, value, sinks, layout, attention)[..., :value_size]
+    runs = layout.host_bounds, (layout.paths or layout).host_bounds, layout.path_tokens
     # torch.compile cannot follow the groups, and a soft cap's scores are too large to keep for every layer.
     if torch.compiler.is_compiling() or attention.softcap is not None:
         seed = torch.randint(2**62, (), device="cpu") if attention.dropout else None
-        return _attend_and_recompute(query, key, value, *layout, seed, *attention)
-    return _attend_by_groups(query, key, value, *layout, attention)
+        return _attend_and_recompute(query, key, value, sinks, *runs, seed, *attention)[..., :value_size]
+    return _attend_by_groups(query, key, value, sinks, *runs, attention)[..., :value_size]
 
 
+def _widen(heads: Tensor, size: int) -> Tensor:
+    return heads if heads.shape[-1] == size else pad(heads, (0, size - heads.shape[-1]))
+
+
+@torch.compiler.assume_constant_result
 def has_varlen_kernel(device: torch.device) -> bool:
-    """The kernel is FlashAttention 2, which needs an Ampere GPU or a later one."""
-    return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0))
+    """Whether this build of torch has FlashAttention for the device."""
+    return (
+        device.type == "cuda"
+        and torch.backends.cuda.is_flash_attention_available()
+        and _has_flash_attention(device)
+    )
 
 
-def _varlen_serves(query: Tensor, value: Tensor, attention: Attention) -> bool:
-    size = query.shape[-1]
+@cache
+def _has_flash_attention(device: torch.device) -> bool:
+    heads = torch.empty(1, 1, 8, 64, dtype=torch.float16, device=device)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        call = torch.backends.cuda.SDPAParams(heads, heads, heads, None, 0.0, True, False)
+        return bool(torch.backends.cuda.can_use_flash_attention(call))
+
+
+def _without_cudnn() -> AbstractContextManager[None]:
+    """cuDNN builds a plan for each new shape, and nearly every batch brings some."""
+    if not torch.backends.cuda.cudnn_sdp_enabled():
+        return nullcontext()
+    others: AbstractContextManager[None] = sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+    return others
+
+
+def _varlen_serves(query: Tensor, attention: Attention) -> bool:
     return bool(
         query.dtype in (torch.float16, torch.bfloat16)
         and attention.softcap is None
         and attention.dropout == 0
-        and size == value.shape[-1]
-        and size <= _VARLEN_LARGEST_HEAD
-        and size % 8 == 0
+        and query.shape[-1] <= _VARLEN_LARGEST_HEAD
         and has_varlen_kernel(query.device)
     )
 
 
 def _attend_varlen(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, attention: Attention
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, layout: Forest, attention: Attention
 ) -> Tensor:
-    paths: Paths | Segments = segments
-    if segments.paths is not None:  # The kernel aligns a segment's last query with its path's last key.
-        paths = segments.paths
-        key, value = key.index_select(0, paths.tokens), value.index_select(0, paths.tokens)
-    options = {}
+    if layout.path_tokens is not None:  # The kernel aligns a run's last query with its path's last key.
+        tokens = layout.path_tokens.to(key.device)
+        key, value = key.index_select(0, tokens), value.index_select(0, tokens)
+    earlier_tokens = -1 if attention.window is None else attention.window - 1
+    options: dict[str, Any] = {"scale": attention.scale, "window_size": (earlier_tokens, 0)}
     if query.shape[1] != key.shape[1]:
         if _VARLEN_SHARES_KEY_HEADS:
             options["enable_gqa"] = True
         else:
             key, value = _one_head_for_each(query, key), _one_head_for_each(query, value)
-    earlier_tokens = -1 if attention.window is None else attention.window - 1
-    return varlen_attn(
-        query.contiguous(),
-        key.contiguous(),
-        value.contiguous(),
-        segments.bounds,
-        paths.bounds,
-        segments.longest,
-        paths.longest,
-        scale=attention.scale,
-        window_size=(earlier_tokens, 0),
-        **options,
-    )
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    paths = layout.paths or layout
+    runs = layout.bounds.to(key.device), paths.bounds.to(key.device), layout.longest, paths.longest
+
+    with _without_cudnn():
+        if sinks is None:
+            return varlen_attn(query, key, value, *runs, **options)
+        output, log_sum = varlen_attn(query, key, value, *runs, return_aux=AuxRequest(lse=True), **options)
+        log_sum = log_sum.detach().T
+        if query.requires_grad or key.requires_grad:
+            # The kernel passes no gradient through its log-sum-exp. The mean score, under fixed weights, has the same.
+            mean_key = varlen_attn(query.detach(), key.detach(), key, *runs, **options)
+            mean_score = (query.float() * mean_key).sum(-1) * attention.scale
+            log_sum = log_sum + (mean_score - mean_score.detach())
+    return (output * torch.sigmoid(log_sum - sinks)[..., None]).to(output.dtype)
 
 
 def _one_head_for_each(query: Tensor, shared: Tensor) -> Tensor:
@@ -189,36 +225,41 @@ def _attend_by_groups(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None,
     bounds: Tensor,
-    path_bounds: Tensor | None,
+    path_bounds: Tensor,
     path_tokens: Tensor | None,
     attention: Attention,
 ) -> Tensor:
-    path_bounds = bounds if path_bounds is None else path_bounds
     grouping = _group(tuple(bounds.tolist()), tuple(path_bounds.tolist()), query.device)
 
     def stack(tokens: Tensor, places: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
-        stacked = tokens.index_select(0, places if path_tokens is None else path_tokens[places])
+        stacked = tokens.index_select(
+            0, places if path_tokens is None else path_tokens.to(places.device)[places]
+        )
         parts = stacked.split([count * width for count, width in shapes])
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes)]
 
     outputs = []
-    for group_query, group_key, group_value in zip(
-        stack(query, grouping.queries, grouping.query_shapes),
-        stack(key, grouping.keys, grouping.key_shapes),
-        stack(value, grouping.keys, grouping.key_shapes),
-    ):
-        output = _attend_densely(group_query, group_key, group_value, attention)
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    with _without_cudnn():
+        for group_query, group_key, group_value in zip(
+            stack(query, grouping.queries, grouping.query_shapes),
+            stack(key, grouping.keys, grouping.key_shapes),
+            stack(value, grouping.keys, grouping.key_shapes),
+        ):
+            output = _attend_densely(group_query, group_key, group_value, sinks, attention)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, grouping.places)
 
 
-def _attend_densely(query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+def _attend_densely(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, attention: Attention
+) -> Tensor:
     """Causal attention in a dense batch of the shape (segments, heads, width, size). The queries are the last keys'."""
     key, value = _one_head_for_each(query, key), _one_head_for_each(query, value)
     width = key.shape[2]
     window, skipped = min(attention.window or width, width), width - query.shape[2]
-    if window == width and skipped == 0 and attention.softcap is None:
+    if window == width and skipped == 0 and attention.softcap is None and sinks is None:
         return scaled_dot_product_attention(
             query, key, value, dropout_p=attention.dropout, is_causal=True, scale=attention.scale
         )
@@ -231,13 +272,24 @@ def _attend_densely(query: Tensor, key: Tensor, value: Tensor, attention: Attent
         seen = slice(max(0, first - window + 1), first + block)
         distance = places[first : first + block, None] - places[seen]
         visible = (distance >= 0) & (distance < window)
-        outputs.append(_attend_masked(block_query, key[:, :, seen], value[:, :, seen], visible, attention))
+        outputs.append(
+            _attend_masked(block_query, key[:, :, seen], value[:, :, seen], visible, sinks, attention)
+        )
     return torch.cat(outputs, dim=2)
 
 
 def _attend_masked(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, attention: Attention
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sinks: Tensor | None, attention: Attention
 ) -> Tensor:
+    if sinks is not None:
+        # A sink is one more key, which scores in a dimension of its own. As a bias it would rule out the fused kernels.
+        size = query.shape[-1]
+        sink_key = pad((sinks / attention.scale).to(key.dtype)[:, None, None], (size, _HEAD_MULTIPLE - 1))
+        key = torch.cat([sink_key.expand(len(key), -1, -1, -1), pad(key, (0, _HEAD_MULTIPLE))], dim=2)
+        query, value = pad(query, (0, _HEAD_MULTIPLE), value=1), pad(value, (0, _HEAD_MULTIPLE, 1, 0))
+        return _attend_masked(query, key, value, pad(visible, (1, 0), value=True), None, attention)[
+            ..., :size
+        ]
     if attention.softcap is None:
         return scaled_dot_product_attention(
             query, key, value, visible, dropout_p=attention.dropout, scale=attention.scale
@@ -266,8 +318,9 @@ def _attend_and_recompute(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None,
     bounds: Tensor,
-    path_bounds: Tensor | None,
+    path_bounds: Tensor,
     path_tokens: Tensor | None,
     seed: Tensor | None,
     scale: float,
@@ -276,10 +329,9 @@ def _attend_and_recompute(
     dropout: float,
 ) -> Tensor:
     """`_attend_by_groups` as one operator, which keeps only its inputs for the backward pass."""
+    attention = Attention(scale, window, softcap, dropout)
     with _repeatable(seed, query.device):
-        return _attend_by_groups(
-            query, key, value, bounds, path_bounds, path_tokens, Attention(scale, window, softcap, dropout)
-        )
+        return _attend_by_groups(query, key, value, sinks, bounds, path_bounds, path_tokens, attention)
 
 
 @torch.library.custom_op("batchspec::attention_gradients", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
@@ -288,8 +340,9 @@ def _gradients(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None,
     bounds: Tensor,
-    path_bounds: Tensor | None,
+    path_bounds: Tensor,
     path_tokens: Tensor | None,
     seed: Tensor | None,
     scale: float,
@@ -297,13 +350,14 @@ def _gradients(
     softcap: float | None,
     dropout: float,
 ) -> list[Tensor]:
+    attention = Attention(scale, window, softcap, dropout)
     # An operator runs below autograd. Leaving inference mode is torch's public way to get it back.
     with torch.inference_mode(False), torch.enable_grad(), _repeatable(seed, query.device):
         query, key, value = (tensor.detach().requires_grad_() for tensor in (query, key, value))
-        output = _attend_by_groups(
-            query, key, value, bounds, path_bounds, path_tokens, Attention(scale, window, softcap, dropout)
-        )
-        gradients = torch.autograd.grad(output, (query, key, value), upstream)
+        sinks = None if sinks is None else sinks.detach().requires_grad_()
+        output = _attend_by_groups(query, key, value, sinks, bounds, path_bounds, path_tokens, attention)
+        inputs = [tensor for tensor in (query, key, value, sinks) if tensor is not None]
+        gradients = torch.autograd.grad(output, inputs, upstream)
     return [gradient.contiguous() for gradient in gradients]
 
 
@@ -313,8 +367,8 @@ def _output_shape(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tens
 
 
 @_gradients.register_fake
-def _gradient_shapes(upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: object) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
+def _gradient_shapes(upstream: Tensor, *inputs: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs[:4] if tensor is not None]
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -324,8 +378,8 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value = _gradients(upstream, *ctx.saved_tensors, *ctx.attention)
-    return query, key, value, *[None] * (len(ctx.needs_input_grad) - 3)
+    gradients = _gradients(upstream, *ctx.saved_tensors, *ctx.attention)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 _attend_and_recompute.register_autograd(_backward, setup_context=_keep_inputs)

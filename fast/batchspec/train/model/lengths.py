@@ -34,7 +34,7 @@ class Threshold(NamedTuple):
 
 
 def place_threshold(config: PreTrainedConfig) -> Threshold | None:
-    """The first place in a row from which a token's place may matter."""
+    """The first place in a row from which a token's place may matter to the model's own attention."""
     found = []
     if getattr(config, "attn_temperature_tuning", False):
         found.append(Threshold("floor_scale", config.floor_scale - 1))
@@ -57,9 +57,15 @@ def position_threshold(config: PreTrainedConfig) -> Threshold | None:
     return min(found, key=lambda threshold: threshold.length, default=None)
 
 
+def most_positions(config: PreTrainedConfig) -> int | None:
+    """The number of positions that a configuration names. A model that has no limit may give -1."""
+    positions: int = getattr(config, "max_position_embeddings", None) or 0
+    return positions if positions > 0 else None
+
+
 def longest_segment(config: PreTrainedConfig, extent: Extent) -> int:
     """The longest segment to probe beside. Only rotary models can pass their number of positions."""
-    positions: int | None = getattr(config, "max_position_embeddings", None)
+    positions = most_positions(config)
     if extent.segment is None:
         return positions or _USUAL_WIDTH
     if positions is None or getattr(config, "rope_parameters", None):
@@ -71,7 +77,7 @@ def widest_row(config: PreTrainedConfig, extent: Extent) -> int:
     """The widest row to probe in."""
     if extent.row is not None and extent.rows_are_full:
         return extent.row
-    width = min(_USUAL_WIDTH, getattr(config, "max_position_embeddings", None) or _USUAL_WIDTH)
+    width = min(_USUAL_WIDTH, most_positions(config) or _USUAL_WIDTH)
     threshold = place_threshold(config)
     if threshold is not None:
         width = max(width, threshold.length + _USUAL_WIDTH)

@@ -1,1 +1,1 @@
-"""Computing no padding, and each distinct prefix once."""
+"""``use_sharing``, and what it does to a trainer. The mechanism is in ``train.model``."""

@@ -2,15 +2,20 @@
 
 import weakref
 
+import torch
 from transformers import PreTrainedModel, Trainer
 
+from batchspec.spec import OptionError
 from batchspec.spec.options.checks import check_choice
 from batchspec.spec.shapes import Batch
+from batchspec.train.model import kernels
 from batchspec.train.model.attention import ATTENTIONS, AttentionChoice, choose_attention
-from batchspec.train.model.finding import find_model, has_weights
+from batchspec.train.model.finding import Conditions, find_model, has_weights
+from batchspec.train.model.interface import DENSE, own_attention
 from batchspec.train.model.lengths import Extent
 from batchspec.train.model.probes import Prober
 from batchspec.train.model.routers import route_real_tokens
+from batchspec.train.upstream.trl import checkpoints_selectively
 
 _WAY_OUT = (
     "Train it on padded batches, with use_collator, or load it with another attn_implementation and try "
@@ -46,8 +51,28 @@ class ModelGuard:
         model = find_model(trainer.model)
         if self._checked is not None and self._checked() is model:
             return
-        device = model.device if model.device.type == trainer.args.device.type else trainer.args.device
+        if self._attention == "auto" and own_attention(model) in DENSE:
+            refuse_selective_checkpointing(trainer, "pass attention='model'")
         with trainer.accelerator.autocast():
-            choose_attention(Prober(model, trainer.model, device), self._extent, self._attention, _WAY_OUT)
+            choose_attention(prober_of(trainer, trainer.model), self._extent, self._attention, _WAY_OUT)
         route_real_tokens(model)
         self._checked = weakref.ref(model)
+
+
+def prober_of(trainer: Trainer, wrapped: torch.nn.Module) -> Prober:
+    """Runs one of a trainer's models where it will train."""
+    model = find_model(wrapped)
+    is_in_place = model.device.type == trainer.args.device.type
+    return Prober(model, wrapped, model.device if is_in_place else trainer.args.device)
+
+
+def refuse_selective_checkpointing(trainer: Trainer, way_out: str) -> None:
+    """TRL keeps the outputs of the attention operations that it knows, and ``varlen_attn`` is none of them."""
+    model, device = find_model(trainer.model), trainer.args.device
+    with trainer.accelerator.autocast():
+        is_half = Conditions.of(model, device).dtype.itemsize < 4
+    if checkpoints_selectively(model) and is_half and kernels.has_varlen_kernel(device):
+        raise OptionError(
+            "TRL's selective checkpointing does not know torch's varlen_attn, so it would compute all attention "
+            f"again. Take 'selective' out of gradient_checkpointing_kwargs, or {way_out}."
+        )

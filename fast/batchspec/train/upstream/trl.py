@@ -3,8 +3,10 @@
 import sys
 from typing import Any
 
+import torch
 from transformers import Trainer
 
+from batchspec.spec import OptionError
 from batchspec.train.upstream.checks import TRL
 
 
@@ -40,3 +42,54 @@ class OpenPreparation:
         dataset_name: str,
     ) -> Any:
         return self.prepare_dataset(dataset, processing_class, args, formatting_func, dataset_name)
+
+
+def checkpoints_selectively(model: torch.nn.Module) -> bool:
+    """Whether ``gradient_checkpointing_kwargs={"selective": True}`` has been applied to a model."""
+    methods = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+    return any(hasattr(getattr(model, name, None), "_is_sac_wrapped") for name in methods)
+
+
+def check_rollout_names(trainer: Trainer) -> None:
+    """What ``sharing.rollouts`` overrides and reads in a trainer that generates."""
+    TRL.check_attributes(
+        trainer,
+        "_generate_and_score_completions",
+        "_prepare_inputs",
+        "_compute_loss",
+        "_buffered_inputs",
+        "_step",
+    )
+
+
+_REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps", "ref_logps", "ref_KL_logps")
+
+
+def precompute_again(trainer: Trainer) -> None:
+    """Have a DPO or KTO trainer precompute its reference log-probabilities in the way that its models now run.
+
+    In half precision, two ways of computing one model differ by more than the first steps change it.
+    """
+    if not getattr(trainer, "precompute_ref_logps", False):
+        return
+    if trainer.ref_model is None and (trainer.is_fsdp_enabled or trainer.state.global_step > 0):
+        raise OptionError(
+            "the reference log-probabilities were precomputed without sharing, by a model that the trainer no longer "
+            "has. Turn precompute_ref_log_probs off, or give the trainer a ref_model.",
+            "SHARE-3",
+        )
+    TRL.check_attributes(trainer, "_precompute_ref_logps", "_precompute_model_hash")
+    # TRL caches the figures under this.
+    trainer._precompute_model_hash = f"{trainer._precompute_model_hash} with shared prefixes"  # noqa: SLF001
+
+    def again(dataset: Any, name: str, batch_size: int) -> Any:
+        if isinstance(dataset, dict):
+            return {key: again(part, key, batch_size) for key, part in dataset.items()}
+        bare = dataset.remove_columns(
+            [column for column in _REFERENCE_COLUMNS if column in dataset.column_names]
+        )
+        return trainer._precompute_ref_logps(bare, name, trainer.args.precompute_ref_batch_size or batch_size)  # noqa: SLF001
+
+    trainer.train_dataset = again(trainer.train_dataset, "train", trainer.args.per_device_train_batch_size)
+    if trainer.eval_dataset is not None:
+        trainer.eval_dataset = again(trainer.eval_dataset, "eval", trainer.args.per_device_eval_batch_size)
