@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from batchspec.train.model import kernels
+from batchspec.train.model.layers import kernels
 
 
 def plain_varlen(*arguments, **options):

@@ -13,7 +13,7 @@ from batchspec.train.versions import check_versions  # noqa: E402
 check_versions("transformers")  # The modules below cannot be imported with an older one.
 
 from batchspec.train.model.attention import check_model, use_attention  # noqa: E402
-from batchspec.train.model.isolation import Isolation  # noqa: E402
+from batchspec.train.model.check.isolation import Isolation  # noqa: E402
 from batchspec.train.sharing.trainers import use_sharing  # noqa: E402
 from batchspec.train.trainers.use_collator import use_collator  # noqa: E402
 from batchspec.train.trainers.use_decomposition import use_decomposition  # noqa: E402

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from batchspec import train
-from batchspec.train.model import kernels
+from batchspec.train.model.layers import kernels
 from tests.fast.device.layers import needs_cuda
 from tests.train.families import SERVED, alone, documents, packed, tiny, together
 from tests.train.sharing.test_models import padded, results

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec import train
 from batchspec.spec import MissingExtraError, OptionError
-from batchspec.train.model import kernels
+from batchspec.train.model.layers import kernels
 from tests.models import needs_newest
 from tests.train.families import alone, documents, hybrid, packed, tiny, together
 from tests.train.sharing.test_models import assert_same, padded, results

@@ -15,8 +15,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 
 from batchspec import train
 from batchspec.spec import InputError, OptionError
+from batchspec.train.model.layers.stacks import plan_stacks
 from batchspec.train.model.layout import NO_PARENT, Forest
-from batchspec.train.model.stacks import plan_stacks
 from tests.helpers import warnings_of
 from tests.models import needs_newest
 from tests.strategies import quick_with
@@ -132,10 +132,9 @@ def test_lora_under_checkpointing_with_other_batches_before_the_backward_pass(fa
 @pytest.mark.parametrize("family", in_full(HYBRIDS))
 def test_bfloat16_is_as_close_to_float32_as_the_stock_model(family):
     def error(found, expected):
-        difference = torch.cat(
-            [(found[name] - value).flatten() for name, value in expected.items()][1:]
-        ).norm()
-        return torch.stack([(found["logits"] - expected["logits"]).norm(), difference])
+        """Medians, since rounding sends a few tokens to other experts."""
+        logits, *others = ((found[name] - value).abs().flatten() for name, value in expected.items())
+        return torch.stack([logits.median(), torch.cat(others).median()])
 
     stock, model = hybrid(family).bfloat16(), serve(hybrid(family).bfloat16())
     expected = alone(hybrid(family), *ROWS)

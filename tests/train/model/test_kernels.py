@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchspec.train.model import kernels
-from batchspec.train.model.kernels import Attention, attend
+from batchspec.train.model.layers import kernels
+from batchspec.train.model.layers.kernels import Attention, attend
 from batchspec.train.model.layout import Forest
 from batchspec.train.model.prefixes import PaddedRows, SharedRow
 from tests.strategies import quick_with

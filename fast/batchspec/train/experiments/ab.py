@@ -19,8 +19,8 @@ from batchspec.spec.columns import IGNORE
 from batchspec.spec.options.checks import check_integer
 from batchspec.spec.shapes import Batch, JsonObject
 from batchspec.train.model.attention import choose_attention
+from batchspec.train.model.check.probes import Prober
 from batchspec.train.model.lengths import Extent
-from batchspec.train.model.probes import Prober
 
 
 @dataclass(kw_only=True)

@@ -8,14 +8,14 @@ from transformers import PreTrainedModel
 
 from batchspec.spec import BatchSpecWarning, OptionError
 from batchspec.spec.options.checks import check_integer
+from batchspec.train.model.check.isolation import Isolation, describe_failure, judge_packing
+from batchspec.train.model.check.probes import Prober, probing
 from batchspec.train.model.finding import find_backbones, find_model, has_weights
 from batchspec.train.model.gate import gate_of, opening, refusal
-from batchspec.train.model.interface import DENSE, own_attention
-from batchspec.train.model.isolation import Isolation, describe_failure, judge_packing
+from batchspec.train.model.layers.interface import DENSE, own_attention
+from batchspec.train.model.layers.recurrence import find_mixers
 from batchspec.train.model.layout import Unservable
 from batchspec.train.model.lengths import Extent
-from batchspec.train.model.probes import Prober, probing
-from batchspec.train.model.recurrence import find_mixers
 from batchspec.train.upstream.transformers import check_model_names
 
 AnyModel = TypeVar("AnyModel", bound=torch.nn.Module)

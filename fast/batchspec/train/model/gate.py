@@ -12,12 +12,15 @@ from transformers import PreTrainedModel
 
 from batchspec.spec import InputError, OptionError
 from batchspec.spec.shapes import Batch
-from batchspec.train.model import isolation, lengths, prefixes
-from batchspec.train.model.audit import AUDIT, AttentionAudit
+from batchspec.train.model import lengths, prefixes
 from batchspec.train.model.boundaries import BOUNDARY_KEYS, keep_apart, read_segments
+from batchspec.train.model.check import isolation
+from batchspec.train.model.check.probes import PADDING, Prober, probing
 from batchspec.train.model.finding import Conditions, argument_names, find_backbones
 from batchspec.train.model.heads import WANTED, share_head
-from batchspec.train.model.interface import refuse_settings, switch_attention, switch_back
+from batchspec.train.model.layers.audit import AUDIT, AttentionAudit
+from batchspec.train.model.layers.interface import refuse_settings, switch_attention, switch_back
+from batchspec.train.model.layers.recurrence import RecurrentBlock, Shortcuts, find_mixers
 from batchspec.train.model.layout import (
     LAYOUT,
     Forest,
@@ -29,8 +32,6 @@ from batchspec.train.model.layout import (
 from batchspec.train.model.lengths import Extent
 from batchspec.train.model.notices import SharingNotices
 from batchspec.train.model.prefixes import PaddedRows, SharedRow
-from batchspec.train.model.probes import PADDING, Prober, probing
-from batchspec.train.model.recurrence import RecurrentBlock, find_mixers
 from batchspec.train.model.replacements import Replacements
 from batchspec.train.upstream import transformers as upstream
 
@@ -116,8 +117,9 @@ class Gate:
             enter = partial(self._enter, number, argument_names(backbone))
             self._hooks.append(backbone.register_forward_pre_hook(enter, with_kwargs=True))
             self._hooks.append(backbone.register_forward_hook(partial(self._leave, number), with_kwargs=True))
+        shortcuts: Shortcuts = {}
         for block, mixers in blocks.items():
-            self._hooks += RecurrentBlock(block, mixers).hooks
+            self._hooks += RecurrentBlock(block, mixers, shortcuts).hooks
         self._head_hooks: list[torch.utils.hooks.RemovableHandle] = []
 
         # Mamba has no use for positions, so its modules pass on nothing but the mask. PEFT skips a hook on the model.

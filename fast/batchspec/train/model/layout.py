@@ -84,7 +84,8 @@ class Forest:
         """For each token, how many tokens lie before it on its path."""
         bounds = self.host_bounds.numpy()
         path_lengths = np.diff((self.paths or self).host_bounds.numpy())
-        return np.arange(bounds[-1]) + np.repeat(path_lengths - bounds[1:], np.diff(bounds))
+        depths: Ints = np.arange(bounds[-1]) + np.repeat(path_lengths - bounds[1:], np.diff(bounds))
+        return depths
 
     def previous_tokens(self) -> Ints:
         """For each token, the one before it on its path, or `NO_PARENT`."""

@@ -9,11 +9,11 @@ from torch import Tensor
 from transformers import Trainer
 
 from batchspec.spec import OptionError
+from batchspec.train.model.check.probes import Prober
 from batchspec.train.model.finding import Conditions, find_model, has_weights, is_sharded
 from batchspec.train.model.gate import Gate, opening, refusal
 from batchspec.train.model.layout import Unservable
 from batchspec.train.model.notices import SharingNotices
-from batchspec.train.model.probes import Prober
 from batchspec.train.sharing.rollouts import RolloutHooks, why_order_matters
 from batchspec.train.trainers.columns import IMAGE_COLUMNS, columns_of
 from batchspec.train.trainers.guard import prober_of, refuse_selective_checkpointing

@@ -8,12 +8,12 @@ from transformers import PreTrainedModel, Trainer
 from batchspec.spec import OptionError
 from batchspec.spec.options.checks import check_choice
 from batchspec.spec.shapes import Batch
-from batchspec.train.model import kernels
 from batchspec.train.model.attention import ATTENTIONS, AttentionChoice, choose_attention
+from batchspec.train.model.check.probes import Prober
 from batchspec.train.model.finding import Conditions, find_model, has_weights
-from batchspec.train.model.interface import DENSE, own_attention
+from batchspec.train.model.layers import kernels
+from batchspec.train.model.layers.interface import DENSE, own_attention
 from batchspec.train.model.lengths import Extent
-from batchspec.train.model.probes import Prober
 from batchspec.train.model.routers import route_real_tokens
 from batchspec.train.upstream.trl import checkpoints_selectively
 

@@ -9,15 +9,18 @@ from torch import Tensor
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from batchspec.spec.shapes import Batch
-from batchspec.train.model.audit import AUDIT, noise_like, output_and_gradients, what_differs
 from batchspec.train.model.boundaries import BOUNDARY_KEYS
 from batchspec.train.model.finding import argument_names, is_partitioned
+from batchspec.train.model.layers.audit import AUDIT, noise_like, output_and_gradients, what_differs
+from batchspec.train.model.layers.stacks import StackPlan, Stretch, plan_stacks
 from batchspec.train.model.layout import LAYOUT, Forest, Unservable, is_empty_mask, keywords_in
 from batchspec.train.model.replacements import Replacements
-from batchspec.train.model.stacks import StackPlan, Stretch, plan_stacks
 from batchspec.train.upstream.transformers import CACHE_ARGUMENTS, CHECKPOINTING, CarriedState, StateKey
 
 _ABOUT_THE_BATCH = {LAYOUT, AUDIT, *BOUNDARY_KEYS, "cu_seq_lens_unpadded", "seq_idx", "cache_position"}
+
+Shortcuts = dict[tuple[object, ...], bool]
+"""Whether the faster way holds, for each class of mixer, kind of layout, device, precision and mode."""
 
 
 def find_mixers(backbone: torch.nn.Module) -> dict[torch.nn.Module, list[torch.nn.Module]]:
@@ -112,7 +115,7 @@ class MixerCall:
                     layout.parents is None or self._heeds_state(hidden)
                 )
             actual, expected = (
-                output_and_gradients(lambda leaf, way=way: _as_one_tensor(way(leaf, layout)), [hidden])  # type: ignore[misc]
+                output_and_gradients(lambda leaf, way=way: _as_one_tensor(way(leaf, layout)), [hidden])
                 for way in (self.by_shortcut, self.in_stacks)
             )
         except torch.OutOfMemoryError:
@@ -169,10 +172,10 @@ class RecurrentBlock:
     mode changes, so nothing stays in its place.
     """
 
-    def __init__(self, block: torch.nn.Module, mixers: list[torch.nn.Module]) -> None:
+    def __init__(self, block: torch.nn.Module, mixers: list[torch.nn.Module], shortcuts: Shortcuts) -> None:
         self._mixers = mixers
         self._replaced = Replacements()
-        self._shortcuts: dict[tuple[object, ...], bool] = {}
+        self._shortcuts = shortcuts
         self.hooks = [
             block.register_forward_pre_hook(self._enter, with_kwargs=True),
             block.register_forward_hook(self._leave, always_call=True),
@@ -232,8 +235,8 @@ class RecurrentBlock:
         call = MixerCall(mixer, forward, dict(zip(argument_names(mixer), arguments)) | options)
         device_type = call.hidden.device.type
         precision = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-        case = mixer, layout.parents is None, device_type, precision, call.hidden.dtype
-        if is_probe:
+        case = type(mixer), layout.parents is None, device_type, precision, call.hidden.dtype
+        if is_probe and (*case, False) not in self._shortcuts:
             if is_partitioned(mixer):
                 raise Unservable(
                     f"ZeRO-3 needs all ranks to call its {type(mixer).__name__} equally often (use FSDP or ZeRO-2)"

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from batchspec.spec.shapes import Batch
-from batchspec.train.model.audit import noise_like
+from batchspec.train.model.check.probes import Prober
 from batchspec.train.model.finding import is_sharded
+from batchspec.train.model.layers.audit import noise_like
 from batchspec.train.model.layout import Unservable
-from batchspec.train.model.probes import Prober
 
 
 def gradient_at_strangers(prober: Prober, batch: Batch) -> tuple[float, str | None]:
@@ -32,7 +32,7 @@ def gradient_at_strangers(prober: Prober, batch: Batch) -> tuple[float, str | No
     ) -> None:
         first = next(iter((*arguments, *options.values())), None)
         result = output[0] if isinstance(output, tuple) and output else output
-        if all(torch.is_tensor(tensor) and tensor.requires_grad for tensor in (first, result)):
+        if all(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in (first, result)):
             layers.append((f"{name} ({type(module).__name__})", first, result))
 
     with ExitStack() as hooks, torch.enable_grad():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from batchspec.train.model.boundaries import BOUNDARY_KEYS
-from batchspec.train.model.kernels import Attention, attend
+from batchspec.train.model.layers.kernels import Attention, attend
 from batchspec.train.model.layout import LAYOUT, NO_PARENT, Forest, Unservable
 from batchspec.train.upstream.transformers import eager_attention
 

@@ -281,7 +281,7 @@ def _attend_densely(
 def _attend_masked(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sinks: Tensor | None, attention: Attention
 ) -> Tensor:
-    if sinks is not None:
+    if sinks is not None and attention.softcap is None:
         # A sink is one more key, which scores in a dimension of its own. As a bias it would rule out the fused kernels.
         size = query.shape[-1]
         sink_key = pad((sinks / attention.scale).to(key.dtype)[:, None, None], (size, _HEAD_MULTIPLE - 1))
@@ -296,7 +296,10 @@ def _attend_masked(
         )
     scores = torch.tanh(query @ key.mT * (attention.scale / attention.softcap)) * attention.softcap
     precise = torch.promote_types(scores.dtype, torch.float32)
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=precise).to(value.dtype)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    weights = scores.softmax(-1, dtype=precise)[..., : key.shape[2]].to(value.dtype)
     return torch.nn.functional.dropout(weights, attention.dropout) @ value
 
 

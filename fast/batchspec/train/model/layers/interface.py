@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from batchspec.train.model.audit import AUDIT
-from batchspec.train.model.kernels import Attention, attend
+from batchspec.train.model.layers.audit import AUDIT
+from batchspec.train.model.layers.kernels import Attention, attend
 from batchspec.train.model.layout import LAYOUT, Forest, Unservable, is_empty_mask
 from batchspec.train.upstream import transformers as upstream
 

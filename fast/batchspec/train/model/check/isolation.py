@@ -16,11 +16,11 @@ from torch import Tensor
 from batchspec.fast.kernels import Ints
 from batchspec.spec.shapes import Batch
 from batchspec.train.model import lengths
+from batchspec.train.model.check.leaks import gradient_at_strangers
+from batchspec.train.model.check.probes import PADDING, Prober
 from batchspec.train.model.finding import Conditions
 from batchspec.train.model.layout import Unservable
-from batchspec.train.model.leaks import gradient_at_strangers
 from batchspec.train.model.lengths import Extent, Threshold
-from batchspec.train.model.probes import PADDING, Prober
 from batchspec.train.upstream.transformers import has_own_autocast
 
 _BEFORE, _PROBE, _PREFIX = 9, 7, 17
