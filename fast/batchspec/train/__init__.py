@@ -8,9 +8,9 @@ require("torch", "train")
 require("transformers", "train")
 require("accelerate", "train")
 
-from batchspec.train.versions import check_versions  # noqa: E402
+from batchspec.train.upstream.checks import TRANSFORMERS  # noqa: E402
 
-check_versions("transformers")  # The modules below cannot be imported with an older one.
+TRANSFORMERS.check()  # The modules below cannot be imported with an older one.
 
 from batchspec.train.model.attention import check_model, use_attention  # noqa: E402
 from batchspec.train.model.check.isolation import Isolation  # noqa: E402

@@ -19,7 +19,7 @@ from batchspec.train.trainers.columns import IMAGE_COLUMNS, columns_of
 from batchspec.train.trainers.guard import prober_of, refuse_selective_checkpointing
 from batchspec.train.trainers.takeover import is_a
 from batchspec.train.upstream import trl
-from batchspec.train.upstream.checks import ACCELERATE, DATASETS, TRL
+from batchspec.train.upstream.checks import ACCELERATE, DATASETS
 from batchspec.train.upstream.transformers import check_model_names
 
 # These trainers average a figure for their log over padding too. Their losses and gradients do not read it.
@@ -149,8 +149,7 @@ def _regroups(trainer: Trainer, notices: SharingNotices) -> bool:
 def _check_trainer(trainer: Trainer) -> None:
     ACCELERATE.check()
     DATASETS.check()
-    if any(kind.__module__.partition(".")[0] == "trl" for kind in type(trainer).__mro__):
-        TRL.check()
+    trl.check_trl(trainer)
     refuse_selective_checkpointing(trainer, "leave use_sharing out")
     if trainer.model_init is not None:
         raise OptionError(
