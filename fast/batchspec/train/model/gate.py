@@ -261,10 +261,10 @@ class Gate:
         config = backbone.config.get_text_config()
         if self._is_proving or self.extent is None or lengths.position_threshold(config) is None:
             return
-        bound = lengths.longest_segment(config, self.extent)
-        if layout.longest > bound:
+        longest, bound = (layout.paths or layout).longest, lengths.longest_segment(config, self.extent)
+        if longest > bound:
             raise InputError(
-                f"a segment has {layout.longest} tokens, but this model changes with length and was checked up to "
+                f"a segment has {longest} tokens, but this model changes with length and was checked up to "
                 f"{bound}. Cut the batch, or call use_attention with a larger max_length.",
                 "COLL-7",
             )
