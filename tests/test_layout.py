@@ -1,6 +1,6 @@
 import ast
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from graphlib import TopologicalSorter
 from typing import get_args
 
@@ -60,6 +60,20 @@ def test_no_modules_import_each_other():
             yield whole if whole in modules else parent
 
     TopologicalSorter({name: set(imported(path)) - {name} for name, path in modules.items()}).prepare()
+
+
+def test_a_class_name_has_one_meaning():
+    """Only a class of the reference and its fast twin share one."""
+    homes = defaultdict(list)
+    for module, path in source_modules().items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(module)
+
+    def are_twins(modules):
+        return sorted(module.split(".")[1] for module in modules) == ["fast", "reference"]
+
+    assert {name: modules for name, modules in homes.items() if modules[1:] and not are_twins(modules)} == {}
 
 
 def test_no_folder_is_crowded():

@@ -6,6 +6,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 from batchspec import train
+from batchspec.fast.core.exiting import pause_at_exit
 from tests.train.families import alone, documents, gradients, packed, tiny
 
 torch.distributed.init_process_group("gloo")
@@ -23,4 +24,4 @@ actual = gradients(model, model(**packed(row)).logits[0])
 gathered = {name: value if name == "logits" else value.full_tensor() for name, value in actual.items()}
 torch.testing.assert_close(gathered, alone(whole, row), atol=3e-5, rtol=1e-4)
 sys.stdout.write(model.config._attn_implementation)
-torch.distributed.destroy_process_group()
+pause_at_exit()

@@ -13,6 +13,7 @@ import transformers
 import trl
 
 from batchspec import fast, train
+from batchspec.fast.core.exiting import pause_at_exit
 from batchspec.spec import BatchSpecWarning, OptionError
 from tests.helpers import run_ranks, warnings_of
 from tests.models import byte_tokenizer
@@ -218,4 +219,4 @@ if __name__ == "__main__":
     if torch.distributed.get_rank() == 1:
         torch.save(found, Path(sys.argv[1], "results.pt"))
     torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    pause_at_exit()
