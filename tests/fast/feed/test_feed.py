@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from batchspec import fast
-from batchspec.spec import InputError, OptionError, StateError
+from batchspec.spec import BatchSpecError, InputError, OptionError, StateError
 from tests.helpers import ROOT, numbered
 
 STORE = fast.TokenStore.from_examples({"input_ids": ids} for ids in numbered([4, 3, 1, 2, 2, 4, 3, 4] * 3))
@@ -144,3 +144,15 @@ def test_a_state_of_the_last_release_resumes(sample):
     source.load_state_dict(sample["state"])
     later = sample["later_batches"]
     assert [batch for [batch] in ids(source)][: len(later)] == later
+
+
+def test_no_default_parts_a_target_from_its_prompt():
+    store = fast.TokenStore.from_examples([{"input_ids": [1, 2, 3, 4, 5], "completion_mask": [0, 0, 0, 1, 1]}])
+
+    def build(**options):
+        sampler = fast.MixedSampler({"a": store.lengths}, {"a": 1}, 3, 1, steps=2, **options)
+        return fast.Feed(store, sampler, fast.SFTCollator(0))
+
+    with pytest.raises(BatchSpecError, match="MIX-11"):
+        build()
+    assert len(list(build(strategy="bfd_split"))) == 2

@@ -103,7 +103,7 @@ def without_dropout():
 def test_label_smoothing_keeps_the_scale_of_shifted_labels(tmp_path):
     def first_loss(smoothing):
         trainer = make("Trainer", tmp_path, examples([17] * 4), max_steps=1, label_smoothing_factor=smoothing)
-        train.use_decomposition(trainer, 16, min_length=4, max_length=4, next_token=True)
+        train.use_decomposition(trainer, 16, min_length=4, max_length=4, next_token=True, divide_prompts=True)
         return trainer.train().training_loss
 
     assert first_loss(1e-6) == pytest.approx(first_loss(0), rel=1e-5)
@@ -135,7 +135,7 @@ def test_the_balancing_loss_is_that_of_the_unpacked_batch(tmp_path, kind, pad):
 CALLS = {
     "packing": lambda trainer: train.use_packing(trainer, 16),
     "unpacked evaluation": lambda trainer: train.use_packing(trainer, 16, eval_packing=False),
-    "decomposition": lambda trainer: train.use_decomposition(trainer, 16, min_length=2, max_length=16),
+    "decomposition": lambda trainer: train.use_decomposition(trainer, 16, min_length=2, max_length=16, divide_prompts=True),
     "padding-free": lambda trainer: train.use_collator(trainer, fast.SFTCollator(0, padding_free=True)),
 }
 

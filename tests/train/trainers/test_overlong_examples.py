@@ -155,7 +155,7 @@ def test_evaluation_leaves_out_what_would_lose_part_of_an_image(tmp_path):
 def test_a_run_that_ends_before_the_long_rows_is_named(tmp_path):
     def notices(max_steps):
         trainer = make("Trainer", tmp_path, examples([15] * 16), max_steps=max_steps)
-        options = {"min_length": 2, "max_length": 8, "curriculum": "grow_p100"}
+        options = {"min_length": 2, "max_length": 8, "curriculum": "grow_p100", "divide_prompts": True}
         told = warnings_of(lambda: train.use_decomposition(trainer, 8, **options))
         return [notice for notice in told if "max_steps" in notice]
 

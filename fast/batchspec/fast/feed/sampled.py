@@ -12,6 +12,7 @@ from batchspec.fast.feed.position import LoadedStep, Position, digest_examples
 from batchspec.fast.sampling.dd_sampler import DDSampler
 from batchspec.fast.sampling.mixed_sampler import MixedSampler
 from batchspec.fast.sampling.packed_sampler import PackedSampler
+from batchspec.fast.sampling.prompts import refuse_parted_prompts
 from batchspec.fast.storage.store import TokenStore
 from batchspec.fast.vision.collators import MeasuredExamples, VisionCollator
 from batchspec.spec import InputError, Ledger, OptionError, SourceUsage, StateError
@@ -53,6 +54,8 @@ class SampledSteps:
         prefetch: int | None,
         loading: Mapping[str, object],
     ) -> None:
+        if isinstance(store, TokenStore):
+            refuse_parted_prompts(store, sampler)
         self._store, self._sampler, self._rows = store, sampler, _MicroBatchRows(sampler)
         self._ledgers: dict[int, Ledger] = {}
         self._loader: WorkerLoader | DeviceLoader
