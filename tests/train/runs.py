@@ -109,7 +109,9 @@ def resumed(kind, folder, method):
         )
         if method == "packing":
             return train.use_packing(trainer, 16)
-        return train.use_decomposition(trainer, 32, min_length=2, max_length=8, next_token=True, divide_prompts=True)
+        return train.use_decomposition(
+            trainer, 32, min_length=2, max_length=8, next_token=True, divide_prompts=True
+        )
 
     whole, again = build(), build()
     steps = whole.train().global_step

@@ -147,7 +147,9 @@ def test_a_state_of_the_last_release_resumes(sample):
 
 
 def test_no_default_parts_a_target_from_its_prompt():
-    store = fast.TokenStore.from_examples([{"input_ids": [1, 2, 3, 4, 5], "completion_mask": [0, 0, 0, 1, 1]}])
+    store = fast.TokenStore.from_examples(
+        [{"input_ids": [1, 2, 3, 4, 5], "completion_mask": [0, 0, 0, 1, 1]}]
+    )
 
     def build(**options):
         sampler = fast.MixedSampler({"a": store.lengths}, {"a": 1}, 3, 1, steps=2, **options)

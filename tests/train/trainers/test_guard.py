@@ -19,7 +19,7 @@ from tests.train.runs import losses, make
 CALLS = {
     "packing": lambda trainer, **options: train.use_packing(trainer, 16, **options),
     "decomposition": lambda trainer, **options: train.use_decomposition(
-        trainer, 16, min_length=2, max_length=8, eval_packing=True, **options
+        trainer, 16, min_length=2, max_length=8, divide_prompts=True, eval_packing=True, **options
     ),
     "collator": lambda trainer, **options: train.use_collator(
         trainer, fast.SFTCollator(0, padding_free=True), **options
@@ -49,7 +49,11 @@ def test_it_is_on_by_default(tmp_path, call):
 def test_it_stays_off_where_no_batch_is_packed(tmp_path):
     assert attention_of(train.use_collator(make("Trainer", tmp_path), fast.SFTCollator(0))) == "sdpa"
     assert (
-        attention_of(train.use_decomposition(make("Trainer", tmp_path), 16, min_length=2, max_length=8))
+        attention_of(
+            train.use_decomposition(
+                make("Trainer", tmp_path), 16, min_length=2, max_length=8, divide_prompts=True
+            )
+        )
         == "sdpa"
     )
 

@@ -135,7 +135,9 @@ def test_the_balancing_loss_is_that_of_the_unpacked_batch(tmp_path, kind, pad):
 CALLS = {
     "packing": lambda trainer: train.use_packing(trainer, 16),
     "unpacked evaluation": lambda trainer: train.use_packing(trainer, 16, eval_packing=False),
-    "decomposition": lambda trainer: train.use_decomposition(trainer, 16, min_length=2, max_length=16, divide_prompts=True),
+    "decomposition": lambda trainer: train.use_decomposition(
+        trainer, 16, min_length=2, max_length=16, divide_prompts=True
+    ),
     "padding-free": lambda trainer: train.use_collator(trainer, fast.SFTCollator(0, padding_free=True)),
 }
 

@@ -104,7 +104,10 @@ def beside_trl(folder, layout):
     fields = {"per_device_train_batch_size": 1, "max_steps": 2}
     if layout == "bfd":
         fields = {"per_device_train_batch_size": 2, "max_length": 48}
-    runs = [outcome(build(library, folder, logging_steps=1, **LAYOUTS[layout] | fields)) for library in (trl, train)]
+    runs = [
+        outcome(build(library, folder, logging_steps=1, **LAYOUTS[layout] | fields))
+        for library in (trl, train)
+    ]
     return [{"loss": run["loss"], "weights": run["weights"]} for run in runs]
 
 

@@ -103,7 +103,12 @@ def test_other_refusals(tmp_path):
         train.use_packing(leaky, 16)
     with pytest.raises(OptionError, match="padded batches"):
         train.use_collator(leaky, fast.SFTCollator(0, padding_free=True))
-    assert train.use_decomposition(leaky, 16, min_length=2, max_length=8, divide_prompts=True).evaluate()["eval_loss"] > 0
+    assert (
+        train.use_decomposition(leaky, 16, min_length=2, max_length=8, divide_prompts=True).evaluate()[
+            "eval_loss"
+        ]
+        > 0
+    )
     with pytest.raises(OptionError, match="already"):
         train.use_packing(leaky, 16)
     with pytest.raises(InputError, match="packed already"):
