@@ -89,14 +89,14 @@ def judge_packing(prober: Prober, extent: Extent, name: str, by_gradient: bool =
 
     alone = _at_probe(prober, prober.plain(probe))
     full_effect = _at_probe(prober, prober.plain(stranger, probe)) - alone
-    drift = max(_share_of(_at_probe(prober, batch) - alone, full_effect) for batch in batches)
+    drift = max(share_of(_at_probe(prober, batch) - alone, full_effect) for batch in batches)
     for batch in batches if by_gradient else []:
         leak, layer = gradient_at_strangers(prober, batch)
         if leak:
             full_leak, _ = gradient_at_strangers(prober, prober.plain(stranger, probe))
             message = f"{name} lets packed documents see each other{_through(layer)}."
             return Isolation(False, leak / max(full_leak, leak), drift, message)
-    if drift > _tolerance(prober):
+    if drift > tolerance_of(prober):
         return Isolation(False, 0.0, drift, f"{name} gives a packed document other logits than it has alone.")
 
     width, longest = lengths.widest_row(prober.config, extent), lengths.longest_segment(prober.config, extent)
@@ -111,13 +111,13 @@ def judge_packing(prober: Prober, extent: Extent, name: str, by_gradient: bool =
     )
     for measure, length, find_threshold, where in by_length:
         threshold: Threshold | None = find_threshold(prober.config)
-        change = _share_of(measure(prober, probe, length), full_effect)
+        change = share_of(measure(prober, probe, length), full_effect)
         drift = max(drift, change)
         message = f"{name} gives a packed document other logits {where}"
         if threshold is not None and length > threshold.length and change > _PAST_A_THRESHOLD:
             fix = f"because of its {threshold.name}. Keep max_length at {threshold.length:,} or less"
             return Isolation(False, 0.0, drift, f"{message}, {fix}.")
-        if change > _tolerance(prober):
+        if change > tolerance_of(prober):
             return Isolation(False, 0.0, drift, f"{message}.")
     return Isolation(True, 0.0, drift, f"{name} isolates packed documents.")
 
@@ -142,14 +142,14 @@ def shares_rightly(prober: Prober, unshared: Callable[[], AbstractContextManager
     with unshared():
         expected = run(prefix)
         full_effect = run(prober.document(_PREFIX)) - expected
-    return _share_of(run(prefix) - expected, full_effect) <= _tolerance(prober)
+    return share_of(run(prefix) - expected, full_effect) <= tolerance_of(prober)
 
 
 def _through(layer: str | None) -> str:
     return "" if layer is None else f", through {layer}"
 
 
-def _tolerance(prober: Prober) -> float:
+def tolerance_of(prober: Prober) -> float:
     is_half = has_own_autocast(prober.model) or Conditions.of(prober.model, prober.device).dtype.itemsize < 4
     return _HALF_TOLERANCE if is_half else _TOLERANCE
 
@@ -178,6 +178,6 @@ def _change_by_neighbour(prober: Prober, probe: Ints, longest: int) -> Tensor:
     return beside_long - beside_short
 
 
-def _share_of(change: Tensor, full: Tensor) -> float:
+def share_of(change: Tensor, full: Tensor) -> float:
     share = float(change.abs().mean() / full.abs().mean().clamp(min=1e-30))
     return share if np.isfinite(share) else 1.0
