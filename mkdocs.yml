@@ -52,6 +52,7 @@ nav:
       - contract/mixing.md
       - contract/micro-batches.md
       - contract/sharing.md
+      - contract/trees.md
   - Reference:
       - api.md
       - commands.md

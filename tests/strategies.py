@@ -187,3 +187,34 @@ def dd_cases(draw):
         "next_token": draw(st.booleans()),
         "seed": draw(st.integers(0, 2**64 - 1)),
     }
+
+
+@st.composite
+def forests(draw):
+    """Examples that repeat, continue and branch from earlier ones, with any targets and any prefix groups."""
+    optional = ["labels", "completion_mask", "attention_mask", "example_weight", "prefix_group"]
+    keys, documents, examples = draw(st.sets(st.sampled_from(optional))), [[]], []
+    for _ in range(draw(st.integers(1, 12))):
+        earlier = draw(st.sampled_from(documents))
+        kept = draw(st.just(len(earlier)) | st.integers(0, len(earlier)))
+        ids = earlier[:kept] + draw(
+            st.lists(st.integers(0, 2), max_size=draw(st.sampled_from([0, 5, 5, 20])))
+        )
+        documents.append(ids)
+        example = {"input_ids": ids}
+        if "labels" in keys:
+            example["labels"] = [draw(st.sampled_from([*[token] * 8, *[-100] * 8, 7])) for token in ids]
+        if "completion_mask" in keys:
+            example["completion_mask"] = draw(exactly(st.integers(0, 1), len(ids)))
+        if "attention_mask" in keys:
+            padding = [0] * draw(st.integers(0, 2))
+            example = {
+                key: padding + values
+                for key, values in (example | {"attention_mask": [1] * len(ids)}).items()
+            }
+        if "example_weight" in keys:
+            example["example_weight"] = draw(st.sampled_from([0.0, 0.3, 1.0, 2.0]))
+        if "prefix_group" in keys:
+            example["prefix_group"] = draw(st.sampled_from([None, -1, -1, -1, 2**40]))
+        examples.append(example)
+    return examples

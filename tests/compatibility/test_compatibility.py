@@ -79,7 +79,7 @@ def test_released_vectors_still_hold(backend, page):
     ("name", "command"),
     [
         ("shards-1", "pack --max-length 4 --strategy bfd_split --format parquet --shard-tokens 8"),
-        ("decomposed-1", "decompose --min-length 2 --max-length 4 --tokens-per-step 4"),
+        ("decomposed-1", "decompose --min-length 2 --max-length 4 --tokens-per-step 4 --divide-prompts"),
     ],
 )
 def test_a_command_writes_what_it_wrote_and_may_replace_that(cli, tmp_path, name, command):

@@ -59,6 +59,35 @@ plant(
 )
 
 
+def knows_no_prefix(correct, data, options):
+    return right.plan_micro_batches(
+        [len(example["input_ids"]) for example in data], max_tokens=options.max_tokens
+    )
+
+
+plant("SHARE-4", "trusts the group", "find_trees", lambda c, d, o: c() | {"shared": [0] + [3] * (len(d) - 1)})
+plant("SHARE-5", "never divides a tree", "tree_steps", lambda c, d, o: c(max_length=99))
+plant(
+    "SHARE-6",
+    "loses duplicates",
+    "tree_steps",
+    lambda c, d, o: c([e for at, e in enumerate(d) if e not in d[:at]]),
+)
+plant(
+    "SHARE-7",
+    "a branch follows its copy's twin",
+    "tree_batch",
+    edited("run_parents", lambda at: at + (at >= 0)),
+)
+plant(
+    "SHARE-8",
+    "counts a target once",
+    "tree_batch",
+    edited("loss_weights", lambda row: [min(w, 1) for w in row]),
+)
+plant("MICRO-8", "counts every prefix", "plan_tree_micro_batches", knows_no_prefix)
+
+
 def drops_full_documents(correct, data, options):
     if options.get("overlong") != "drop":
         return correct()

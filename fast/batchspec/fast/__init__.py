@@ -7,6 +7,7 @@ from batchspec.fast.collation.sft import SFTCollator
 from batchspec.fast.collation.validation import validate_batch
 from batchspec.fast.core.gathering import gather
 from batchspec.fast.core.rows import Plan, Rows
+from batchspec.fast.core.trees import Trees
 from batchspec.fast.datasets.packing import pack_dataset
 from batchspec.fast.feed.feed import Feed, Step
 from batchspec.fast.feed.loading import DeviceLoader
@@ -34,6 +35,7 @@ __all__ = [
     "Step",
     "StreamSampler",
     "TokenStore",
+    "Trees",
     "VisionPreferenceCollator",
     "VisionSFTCollator",
     "additive_mask",

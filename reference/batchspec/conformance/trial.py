@@ -17,7 +17,7 @@ from batchspec.spec.shapes import JsonObject
 
 PACKERS = ("pack", "pack_columns", "pack_weighted")
 _KEY_OF_A_LIST = {
-    **dict.fromkeys(("decompose", "plan_packing", "plan_micro_batches"), "rows"),
+    **dict.fromkeys(("decompose", "plan_packing", "plan_micro_batches", "plan_tree_micro_batches"), "rows"),
     "restore_order": "results",
     "render_chat": "examples",
 }

@@ -101,6 +101,11 @@ class Sampler(Sharded, ABC, Generic[Share, Options]):
         return self._options.max_length
 
     @property
+    def serves_trees(self) -> bool:
+        """Whether its rows share prefixes, so that a collator makes batches of trees."""
+        return False
+
+    @property
     def sampler(self) -> SimpleNamespace:
         """Where Lightning looks for the ``set_epoch`` of a batch sampler."""
         return SimpleNamespace(set_epoch=self._set_epoch_from_lightning)

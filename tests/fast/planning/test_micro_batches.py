@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from batchspec import fast, reference
 from batchspec.conformance.values import plain
-from batchspec.spec import InputError
+from batchspec.spec import InputError, OptionError
 from tests.helpers import numbered
+from tests.strategies import forests
 
 
 @st.composite
@@ -190,3 +191,30 @@ def test_tensors_are_restored_with_their_gradients(backend):
     restored = torch.stack(plan.restore(scores[sequences] for sequences in sequences_of(plan)))
     assert torch.equal(restored, scores)
     assert restored.requires_grad
+
+
+@given(forests(), st.integers(0, 30), st.integers(1, 4))
+def test_a_store_is_planned_by_its_trees(examples, spare, world_size):
+    examples = [
+        example for example in examples if sum(example.get("attention_mask", [len(example["input_ids"])]))
+    ]
+    store = fast.TokenStore.from_examples(examples)
+    max_tokens = int(store.lengths.max(initial=1)) + spare
+    plan = fast.plan_micro_batches(store, max_tokens, world_size=world_size)
+    assert facts(plan) == facts(
+        reference.plan_micro_batches(reference.TokenStore(examples), max_tokens, world_size=world_size)
+    )
+    assert sorted(plan.documents) == list(range(len(store)))
+    for row, tokens in zip(plan, plan.tokens):
+        documents = [examples[document]["input_ids"][-length:] for document, _, length in row]
+        distinct = {tuple(ids[: end + 1]) for ids in documents for end in range(len(ids))}
+        assert len(distinct) <= tokens <= max_tokens
+
+
+def test_a_tree_with_several_branch_points_stays_whole(backend):
+    turns = [[1] * 10 + [first] * 10 + [second] * 2 for first in (2, 3) for second in (4, 5, 6)]
+    store = backend.TokenStore.from_examples({"input_ids": ids} for ids in turns)
+    assert backend.plan_micro_batches(store, 42).tokens == [42]
+    assert backend.plan_micro_batches(store, 41).tokens == [26, 26]
+    with pytest.raises(OptionError, match="MICRO-8"):
+        backend.plan_micro_batches(store, 42, groups=[0] * 6)

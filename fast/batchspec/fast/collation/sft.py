@@ -4,8 +4,16 @@ import numpy as np
 
 from batchspec.fast.collation.collator import Collator
 from batchspec.fast.collation.composer import Composer, Draft, Judge
-from batchspec.fast.collation.layout import Output, Recipe, boundaries, lay_out, unpadded_boundaries
-from batchspec.fast.collation.render import renderer_of
+from batchspec.fast.collation.layout import (
+    Arrangement,
+    Output,
+    Recipe,
+    boundaries,
+    lay_out,
+    unpadded_boundaries,
+)
+from batchspec.fast.collation.render import HostRenderer, renderer_of
+from batchspec.fast.collation.trees import grow_trees
 from batchspec.fast.collation.weights import loss_weights, segment_weights
 from batchspec.fast.core.rows import Rows, check_pieces, sound_rows
 from batchspec.fast.kernels import Ints
@@ -13,7 +21,7 @@ from batchspec.fast.kernels.layout import cut_rows
 from batchspec.fast.kernels.read import find_restart
 from batchspec.fast.storage.documents import Documents, documents_of, lists_of
 from batchspec.fast.storage.source import ColumnSource
-from batchspec.spec import faults
+from batchspec.spec import faults, trees
 from batchspec.spec.columns import SFT_COLUMNS, TARGET_MASKS, TOKEN_IDS
 from batchspec.spec.options.collation import (
     CollatorOptions,
@@ -30,7 +38,8 @@ class SFTCollator(Collator):
     """Makes padded, packed and padding-free batches that are never wider than `max_length`.
 
     Targets come from ``labels``, ``completion_mask`` and ``assistant_masks``. Examples with ``seq_lengths``,
-    and rows of pieces, make packed batches, in which a model keeps the documents apart.
+    and rows of pieces, make packed batches, in which a model keeps the documents apart. The rows of a
+    sampler that was given `TokenStore.trees` make batches of trees, which have ``tree_ids`` in place of ``input_ids``.
 
     Args:
         pad_token_id: The id that pads rows. It may be the end token.
@@ -103,6 +112,11 @@ class SFTComposer(Composer):
 
     def compose_rows(self, source: ColumnSource, rows: Rows) -> Draft:
         documents, labels, masks = self._read(source)
+        if rows.shared is not None:
+            flat_draft = self._flat_documents(
+                source, documents, rows, Recipe(self._outputs, ("seq_idx",), labels, masks, mask_first=True)
+            )
+            return grow_trees(flat_draft, rows, rows.shared, self.options)
         flat = self.options.padding_free
         if rows.decomposed and (len(documents.segments.offsets) or len(documents.images.offsets)):
             raise faults.not_plain()
@@ -127,15 +141,32 @@ class SFTComposer(Composer):
             source.remember("positions", lambda: _refuse_restarts(source, documents))
         return documents, labels, masks
 
-    def _render(
-        self, source: ColumnSource, documents: Documents, rows: Rows, flat: bool, recipe: Recipe
+    def _flat_documents(
+        self, source: ColumnSource, documents: Documents, rows: Rows, recipe: Recipe
     ) -> Draft:
+        """SHARE-7: the pieces in one row on the host, each cut and weighed as it would be alone."""
         options = self.options
+        trees.check_collation(source.present_columns(), options.extra_columns, options.segment_multiple)
+        check_pieces(rows, documents.lengths)
+        alone = sound_rows(np.arange(len(rows.lengths) + 1), rows.documents, rows.starts, rows.lengths)
+        layout = self._arrange(documents, alone, flat=True)
+        batch = HostRenderer(source).render(layout, recipe)
+        weights = segment_weights(layout, documents.weights, documents.weights_by_segment)
+        return Draft(
+            batch | {"loss_weights": loss_weights(batch, weights, options.weighting == "example")}, layout
+        )
+
+    def _arrange(self, documents: Documents, rows: Rows, flat: bool) -> Arrangement:
         pieces = rows.offsets, rows.documents, rows.starts, rows.lengths
         runs, verdicts = cut_rows(
             *pieces, documents.skips, *documents.segments, *documents.images, self.max_length, self.keep_end
         )
-        layout = lay_out(runs, verdicts, len(rows), flat, options)
+        return lay_out(runs, verdicts, len(rows), flat, self.options)
+
+    def _render(
+        self, source: ColumnSource, documents: Documents, rows: Rows, flat: bool, recipe: Recipe
+    ) -> Draft:
+        options, layout = self.options, self._arrange(documents, rows, flat)
         extra = boundaries(layout) if "seq_idx" in recipe.derived else {}
         if extra and options.segment_multiple is not None:
             extra |= unpadded_boundaries(layout)
@@ -145,7 +176,7 @@ class SFTComposer(Composer):
         return Draft(renderer_of(source).render(layout, recipe) | extra, layout)
 
     def finish(self, batch: Batch) -> Batch:
-        if "loss_weights" in batch:  # So far, those of the segments.
+        if "loss_weights" in batch and "seq_idx" in batch:  # So far, those of the segments.
             batch["loss_weights"] = loss_weights(
                 batch, batch["loss_weights"], self.options.weighting == "example"
             )

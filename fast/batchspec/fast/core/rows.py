@@ -15,7 +15,7 @@ import numpy as np
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels import copy as kernels
-from batchspec.spec import InputError, Ledger, Piece, faults
+from batchspec.spec import InputError, Ledger, Piece, faults, trees
 from batchspec.spec.options.checks import check_flag
 from batchspec.spec.results import AnyRows
 
@@ -26,7 +26,7 @@ class Rows(Sequence[list[Piece]]):
     """Rows of pieces, with no Python object for a row until one is asked for.
 
     Row ``r`` holds the pieces from ``offsets[r]`` up to ``offsets[r + 1]``. All four arrays are int64. A slice
-    keeps both flags.
+    keeps both flags, and its part of `shared`.
 
     Attributes:
         offsets: Where each row's pieces begin, and where the last row's end.
@@ -35,6 +35,7 @@ class Rows(Sequence[list[Piece]]):
         lengths: Each piece's number of tokens.
         decomposed: Whether the rows come from Dataset Decomposition, and so have one piece each.
         next_token: Whether a collator reads one token past each piece, for ``shift_labels``.
+        shared: In rows of trees, the tokens that each piece shares with the one before it. Otherwise None.
     """
 
     def __init__(
@@ -46,12 +47,14 @@ class Rows(Sequence[list[Piece]]):
         *,
         decomposed: bool = False,
         next_token: bool = False,
+        shared: Ints | None = None,
     ) -> None:
         self.offsets, self.documents, self.starts, self.lengths = _check_arrays(
             offsets, documents, starts, lengths
         )
         self.decomposed = check_flag("decomposed", decomposed, "DD-11")
         self.next_token = check_flag("next_token", next_token, "DD-11")
+        self.shared = _check_shared(shared, len(self.lengths))
         negative = (self.documents | self.starts | self.lengths) < 0
         if negative.any():
             raise InputError(
@@ -84,10 +87,7 @@ class Rows(Sequence[list[Piece]]):
         if chosen.step != 1:
             return take_rows(self, np.array(chosen, np.int64))
         offsets = self.offsets[chosen.start : chosen.start + len(chosen) + 1]
-        pieces = slice(offsets[0], offsets[-1])
-        return sound_rows(
-            offsets - offsets[0], self.documents[pieces], self.starts[pieces], self.lengths[pieces], like=self
-        )
+        return _take_pieces(self, offsets - offsets[0], slice(offsets[0], offsets[-1]))
 
     def __iter__(self) -> Iterator[list[Piece]]:
         for low in range(0, len(self), 1024):
@@ -115,10 +115,18 @@ class Plan(Rows):
         self.ledger, self.lower_bound = ledger, lower_bound
 
 
-def sound_rows(offsets: Ints, documents: Ints, starts: Ints, lengths: Ints, like: object = None) -> Rows:
+def sound_rows(
+    offsets: Ints,
+    documents: Ints,
+    starts: Ints,
+    lengths: Ints,
+    like: object = None,
+    shared: Ints | None = None,
+) -> Rows:
     """Rows that this back end has made, which need no check. They have the flags of `like`."""
     rows = Rows.__new__(Rows)
     rows.offsets, rows.documents, rows.starts, rows.lengths = offsets, documents, starts, lengths
+    rows.shared = shared
     rows.decomposed = bool(getattr(like, "decomposed", False))
     rows.next_token = bool(getattr(like, "next_token", False))
     return rows
@@ -141,7 +149,8 @@ def plan_of(rows: Rows, ledger: Ledger, lower_bound: int) -> Plan:
 def read_rows(rows: AnyRows) -> Rows:
     """A caller's rows, with arrays that fit together. `check_pieces` then holds them against the data."""
     if isinstance(rows, Rows):
-        return sound_rows(*_check_arrays(rows.offsets, rows.documents, rows.starts, rows.lengths), like=rows)
+        arrays = _check_arrays(rows.offsets, rows.documents, rows.starts, rows.lengths)
+        return sound_rows(*arrays, like=rows, shared=_check_shared(rows.shared, len(rows.lengths)))
     try:
         listed = list(rows)
         flat = [[operator.index(part) for part in piece] for row in listed for piece in row]
@@ -172,6 +181,15 @@ def _check_arrays(
     return offsets, documents, starts, lengths
 
 
+def _check_shared(shared: Ints | None, pieces: int) -> Ints | None:
+    if shared is None:
+        return None
+    checked = _as_int64("shared", shared)
+    if len(checked) != pieces or checked.min(initial=0) < 0:
+        raise trees.not_one_for_each_piece()
+    return checked
+
+
 def _as_int64(name: str, values: object) -> Ints:
     try:
         array = np.asarray(values)
@@ -199,17 +217,26 @@ def take_rows(rows: Rows, indices: Ints) -> Rows:
     counts = rows.offsets[indices + 1] - firsts
     offsets = offsets_of(counts)
     pieces = np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
-    return sound_rows(offsets, rows.documents[pieces], rows.starts[pieces], rows.lengths[pieces], like=rows)
+    return _take_pieces(rows, offsets, pieces)
+
+
+def _take_pieces(rows: Rows, offsets: Ints, pieces: Ints | slice) -> Rows:
+    shared = None if rows.shared is None else rows.shared[pieces]
+    return sound_rows(
+        offsets, rows.documents[pieces], rows.starts[pieces], rows.lengths[pieces], rows, shared
+    )
 
 
 def join_rows(parts: Sequence[Rows]) -> Rows:
     """The rows of each part, one after another. They have the flags of the first."""
+    shared = [part.shared for part in parts if part.shared is not None]
     return sound_rows(
         offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
         np.concatenate([part.documents for part in parts]),
         np.concatenate([part.starts for part in parts]),
         np.concatenate([part.lengths for part in parts]),
         like=parts[0],
+        shared=np.concatenate(shared) if len(shared) == len(parts) else None,
     )
 
 
@@ -223,7 +250,7 @@ def take_or_fill(rows: Rows, indices: Ints, count: int) -> Rows:
 def spread_rows(rows: Rows, count: int) -> Rows:
     """STEP-9: `count` rows, of which the given ones lie at even distances, and the others are empty."""
     rows_before = -(-np.arange(count + 1) * len(rows) // count)
-    return sound_rows(rows.offsets[rows_before], rows.documents, rows.starts, rows.lengths, like=rows)
+    return _take_pieces(rows, rows.offsets[rows_before], slice(None))
 
 
 def divide(rows: Rows, tokens: int) -> Iterator[Rows]:

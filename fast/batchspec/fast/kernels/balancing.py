@@ -49,18 +49,6 @@ def deal(tokens: Ints, room: int, owners: Ints, loads: Ints, counts: Ints, heap:
 
 
 @kernel
-def first_fit(sizes: Ints, capacity: int, parts: Ints, space: Ints) -> None:
-    """MICRO-4: put each size in the first part that has the space."""
-    space[:] = capacity
-    for item in range(len(sizes)):
-        part = 0
-        while space[part] < sizes[item]:
-            part += 1
-        parts[item] = part
-        space[part] -= sizes[item]
-
-
-@kernel
 def list_offers(tokens: Ints, held: Ints, offers: Ints) -> int:
     """Write the offers of a holder of the bundles `held`, and return their number."""
     offers[0, 0], offers[0, 1], offers[0, 2] = 0, NOTHING, NOTHING

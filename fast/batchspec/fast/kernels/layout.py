@@ -319,9 +319,9 @@ def judge(verdicts: Ints, cells: int, strict: bool, counts: Ints) -> tuple[int, 
             tokens, kept = verdicts[TOKENS_IN, example], verdicts[TOKENS_OUT, example]
             counts[0] += tokens
             counts[1] += kept
-            counts[4] += 0 < kept < tokens - verdicts[SHARED, example]
+            counts[4] += 0 < kept + verdicts[SHARED, example] < tokens
             counts[7] += verdicts[SHARED, example]
-            counts[5] += kept == 0
+            counts[5] += kept + verdicts[SHARED, example] == 0
             counts[6] += verdicts[TRAINS, example] == 0
             cells -= kept
         counts[2] += cells

@@ -273,3 +273,85 @@ def find_prompt(columns: Ints, kinds: Ints, blanks: Ints, lengths: Ints, blocks:
                     has_prompt |= tokens > 0 and not target
                     tokens += 1
     return -1
+
+
+@inline
+def _read_any(column: tuple[Ints, Ints, Ints], document: int, start: int, out: Ints) -> bool:
+    """Read a column of addresses, kinds and the padding before each document's tokens."""
+    addresses, kinds, skips = column
+    return _read(addresses[document], _kind(kinds, document), skips[document] + start, out, np.int64(ANY))  # type: ignore[arg-type]
+
+
+@inline
+def _compare(
+    column: tuple[Ints, Ints, Ints], lengths: Ints, first: int, second: int, common: int, blocks: Ints
+) -> tuple[int, bool]:
+    """The tokens that two documents have in common, of which `common` are known, and whether they are in order."""
+    end, size = min(lengths[first], lengths[second]), 4
+    while common < end:
+        ours, theirs = blocks[0][: min(size, end - common)], blocks[1][: min(size, end - common)]
+        if not (_read_any(column, first, common, ours) and _read_any(column, second, common, theirs)):
+            return common, True  # A collator refuses these values.
+        for at in range(len(ours)):
+            if ours[at] != theirs[at]:
+                return common + at, ours[at] < theirs[at]
+        common, size = common + len(ours), min(4 * size, blocks.shape[1])
+    return end, lengths[first] >= lengths[second]
+
+
+@gil_kernel
+def sort_by_tokens(
+    column: tuple[Ints, Ints, Ints], lengths: Ints, bounds: Ints, sorting: Ints, merged: Ints, blocks: Ints
+) -> None:
+    """Sort each group, with a document after those that continue it. Group g lies from ``bounds[g]`` on.
+
+    `sorting` has two rows: the documents, and zeros that become each one's tokens in common with the one before.
+    `merged` has room for the same. This merge sort compares only what it does not know to be equal, so it reads
+    a shared prefix once and not at every level.
+    """
+    order, common = sorting[0], sorting[1]
+    for group in range(len(bounds) - 1):
+        width = 1
+        while width < bounds[group + 1] - bounds[group]:
+            for low in range(bounds[group], bounds[group + 1] - width, 2 * width):
+                middle, high = low + width, min(low + 2 * width, bounds[group + 1])
+                # Each side's next document, and its tokens in common with the last one that was taken.
+                left, right, left_common, right_common = low, middle, 0, 0
+                for at in range(low, high):
+                    takes_left, between = left_common > right_common, min(left_common, right_common)
+                    if left == middle or right == high:
+                        takes_left = left < middle
+                    elif left_common == right_common:
+                        between, takes_left = _compare(
+                            column, lengths, order[left], order[right], between, blocks
+                        )
+                    if takes_left:
+                        merged[0, at], merged[1, at] = order[left], left_common
+                        left += 1
+                        left_common, right_common = common[left] if left < middle else 0, between
+                    else:
+                        merged[0, at], merged[1, at] = order[right], right_common
+                        right += 1
+                        left_common, right_common = between, common[right] if right < high else 0
+                for at in range(low, high):
+                    order[at], common[at] = merged[0, at], merged[1, at]
+            width *= 2
+
+
+@gil_kernel
+def stop_at_other_labels(
+    ids: tuple[Ints, Ints, Ints], labels: tuple[Ints, Ints, Ints], ends: Ints, blocks: Ints
+) -> None:
+    """Lower each document's end to the first of its labels that is neither ignored nor its own token."""
+    for document in range(len(ends)):
+        start = 0
+        while start < ends[document]:
+            size = min(blocks.shape[1], ends[document] - start)
+            tokens, targets = blocks[0][:size], blocks[1][:size]
+            if not (_read_any(ids, document, start, tokens) and _read_any(labels, document, start, targets)):
+                break  # A collator refuses these values.
+            for at in range(size):
+                if targets[at] != tokens[at] and targets[at] != _IGNORE:
+                    ends[document] = start + at
+                    break
+            start += size

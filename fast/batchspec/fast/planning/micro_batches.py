@@ -5,27 +5,36 @@ A group, or a bundle of its documents, goes by the number of its first document:
 
 from collections.abc import Collection, Iterable
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from batchspec.fast.core.lengths import offsets_of, read_lengths
 from batchspec.fast.core.rows import Plan
+from batchspec.fast.core.trees import Trees
 from batchspec.fast.kernels import Ints
-from batchspec.fast.kernels import balancing as kernels
+from batchspec.fast.kernels.trees import APART
 from batchspec.fast.planning.balancing import deal, fewest_turns, place, totals
+from batchspec.fast.planning.bundles import divide_trees
 from batchspec.spec import InputError, Ledger, faults
 from batchspec.spec.options.checks import as_integer, as_python
 from batchspec.spec.options.micro_batches import MicroBatchOptions
+from batchspec.spec.trees import groups_beside_a_store
 
 Result = TypeVar("Result")
+
+
+class HasTrees(Protocol):
+    """A `TokenStore`."""
+
+    def trees(self, share: bool | None = None) -> Trees: ...
 
 
 class MicroBatches(Plan):
     """A plan whose rows are micro-batches of whole documents. A rank takes ``plan[rank::world_size]``.
 
     Attributes:
-        tokens: Each micro-batch's number of tokens, with each group's prompt counted once.
+        tokens: Each micro-batch's number of tokens, with each shared prefix counted once.
     """
 
     def __init__(
@@ -59,7 +68,7 @@ class MicroBatches(Plan):
 
 
 def plan_micro_batches(
-    lengths: Iterable[int],
+    lengths: Iterable[int] | HasTrees,
     max_tokens: int,
     *,
     world_size: int = 1,
@@ -72,7 +81,8 @@ def plan_micro_batches(
 
     Args:
         lengths: Each document's number of tokens, prompt included, from 1 to `max_tokens`: a sequence, or a NumPy,
-            Arrow or torch array.
+            Arrow or torch array. Or pass the `TokenStore` itself: every prefix that its documents share then
+            counts once in a micro-batch, so do that only for a model that computes it once.
         max_tokens: The most tokens in a micro-batch.
         world_size: The number of ranks. Each gets the same number of micro-batches. One is empty only if there are
             fewer documents than micro-batches.
@@ -83,17 +93,20 @@ def plan_micro_batches(
     """
     options = MicroBatchOptions(max_tokens, world_size)
     max_tokens, world_size = options.max_tokens, options.world_size
-    if groups is None and prompt_lengths is not None:
-        raise faults.prompts_without_groups()
-    checked = _read_lengths(lengths, max_tokens)
-    leaders = np.arange(len(checked)) if groups is None else _read_leaders(groups, len(checked))
-    prompts = np.zeros_like(checked)
-    if prompt_lengths is not None:
-        prompts = _read_prompts(prompt_lengths, checked, leaders)
+    if hasattr(lengths, "trees"):
+        if groups is not None or prompt_lengths is not None:
+            raise groups_beside_a_store()
+        trees = lengths.trees(share=True)
+        checked = _read_lengths(trees.lengths, max_tokens)
+        order, links = trees.order, np.where(trees.shared > 0, trees.shared, APART)
+    else:
+        if groups is None and prompt_lengths is not None:
+            raise faults.prompts_without_groups()
+        checked = _read_lengths(lengths, max_tokens)
+        order, links = _link_groups(checked, groups, prompt_lengths)
 
-    bundles = _Bundles(leaders, prompts, checked - prompts)
-    least = -(-int(bundles.tokens.sum()) // (max_tokens * world_size))
-    bundles.divide_above(max_tokens)
+    least = -(-int(checked.sum() - links.clip(0).sum()) // (max_tokens * world_size))
+    bundles = _Bundles(checked, order, links, max_tokens)
     turns = fewest_turns(bundles.tokens[bundles.heaviest_first()], least, world_size, max_tokens)
     count = turns * world_size
     bundles.halve_until(min(count, len(checked)))
@@ -116,39 +129,54 @@ def plan_micro_batches(
 class _Bundles:
     """MICRO-4: each document's leader, and each leader's tokens. Other documents have 0 there."""
 
-    def __init__(self, leaders: Ints, prompts: Ints, answers: Ints) -> None:
-        self.leaders, self._prompts, self._answers = leaders, prompts, answers
-        self.tokens = totals(leaders, answers, len(leaders))
-        self.tokens[leaders] += prompts  # An index that repeats is written once.
+    def __init__(self, lengths: Ints, order: Ints, links: Ints, max_tokens: int) -> None:
+        self._order, self._lengths = order, lengths[order]
+        firsts, self._links = divide_trees(self._lengths, links, max_tokens)
+        self.leaders, self.tokens = np.empty_like(lengths), np.zeros_like(lengths)
+        self._form(np.arange(len(order)), firsts)
+
+    def _form(self, places: Ints, parts: Ints) -> None:
+        """Make a bundle of each part of these places in the order. Their links are those within their parts."""
+        documents, leaders = self._order[places], np.full(len(places), len(self._order))
+        np.minimum.at(leaders, parts, documents)
+        self.leaders[documents], self.tokens[documents] = leaders[parts], 0
+        np.add.at(self.tokens, leaders[parts], self._lengths[places] - self._links[places].clip(0))
 
     def heaviest_first(self) -> Ints:
         return np.argsort(-self.tokens, kind="stable")[: np.count_nonzero(self.tokens)]
 
-    def divide_above(self, max_tokens: int) -> None:
-        for leader in np.flatnonzero(self.tokens > max_tokens).tolist():
-            members = self._longest_first(leader)
-            parts, space = np.empty_like(members), np.empty_like(members)
-            kernels.first_fit(self._answers[members], max_tokens - int(self._prompts[leader]), parts, space)
-            self._divide(members, parts)
-
     def halve_until(self, count: int) -> None:
         for _ in range(count - np.count_nonzero(self.tokens)):
             has_several = np.bincount(self.leaders, minlength=len(self.leaders)) > 1
-            members = self._longest_first(int(np.argmax(self.tokens * has_several)))
-            halves = deal(self._answers[members], 2, len(members))
-            halves[1] = 1  # Where no document has an answer, the first half would take them all.
-            self._divide(members, halves)
+            self._halve(np.flatnonzero(self.leaders[self._order] == np.argmax(self.tokens * has_several)))
 
-    def _longest_first(self, leader: int) -> Ints:
-        members = np.flatnonzero(self.leaders == leader)
-        return members[np.argsort(-self._answers[members], kind="stable")]
+    def _halve(self, places: Ints) -> None:
+        links = self._links[places]
+        links[0] = depth = links[1:].min()
+        branches = np.cumsum(links == depth) - 1
+        own_tokens = totals(branches, self._lengths[places] - links, int(branches[-1]) + 1)
+        heaviest_first = np.argsort(-own_tokens, kind="stable")
+        halves = np.empty_like(own_tokens)
+        halves[heaviest_first] = deal(own_tokens[heaviest_first], 2, len(halves))
+        halves[heaviest_first[1]] = (
+            1  # Where no branch has a token of its own, the first half would take them all.
+        )
+        parts = halves[branches]
+        links[[parts.argmin(), parts.argmax()]] = APART
+        self._links[places] = links
+        self._form(places, parts)
 
-    def _divide(self, members: Ints, parts: Ints) -> None:
-        """Make a bundle of each part. The old leader leads one of them."""
-        leaders = np.full(parts.max() + 1, len(self.leaders))
-        np.minimum.at(leaders, parts, members)
-        self.leaders[members] = leaders[parts]
-        self.tokens[leaders] = self._prompts[leaders] + totals(parts, self._answers[members], len(leaders))
+
+def _link_groups(
+    lengths: Ints, groups: Iterable[int | str] | None, prompt_lengths: Iterable[int] | None
+) -> tuple[Ints, Ints]:
+    """MICRO-4, MICRO-5: a group is a tree whose documents all branch after the prompt."""
+    leaders = np.arange(len(lengths)) if groups is None else _read_leaders(groups, len(lengths))
+    prompts = (
+        np.zeros_like(lengths) if prompt_lengths is None else _read_prompts(prompt_lengths, lengths, leaders)
+    )
+    order = np.argsort(leaders, kind="stable")
+    return order, np.where(leaders[order] == order, APART, prompts[order])
 
 
 def _on_host(values: Any) -> Any:

@@ -1,22 +1,24 @@
 """The sampler that mixes sources by tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from batchspec.fast.core.lengths import length_bytes, read_lengths
+from batchspec.fast.core.lengths import length_bytes
 from batchspec.fast.core.randomness import hash_words
 from batchspec.fast.core.rows import Rows
+from batchspec.fast.core.trees import Trees, flat_trees, join_trees, read_documents, shares_anything
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.mixing import find_rows, mix
+from batchspec.fast.planning.bundles import Bundles, bundles_of, count_documents
+from batchspec.fast.planning.packing import refuse_overlong
 from batchspec.fast.sampling.source_rows import SourceRows
 from batchspec.spec import Ledger, SourceUsage, mixing
 from batchspec.spec.options.mixing import (
     MixedOptions,
     Source,
-    Sources,
     StagedWeights,
     read_max_passes,
     read_sources,
@@ -25,6 +27,7 @@ from batchspec.spec.options.mixing import (
 from batchspec.spec.options.packing import Overlong, TruncationMode
 from batchspec.spec.sampler import SOURCE_DOCUMENTS, SOURCE_ROWS, SingleRunSampler
 from batchspec.spec.strategies import StrategyName
+from batchspec.spec.trees import check_packing
 
 _BOOKMARKS = 2**17  # The most bookmarks, times the sources.
 _ROWS_BETWEEN_BOOKMARKS = 2048  # At least.
@@ -45,6 +48,29 @@ class _Position(NamedTuple):
     served: Ints
 
 
+def _pack_sources(
+    sources: Mapping[str, object], lengths: Mapping[str, Ints], options: MixedOptions
+) -> tuple[Bundles | None, SourceRows]:
+    """MIX-4, SHARE-6: the plans hold bundles in place of documents if any source has trees."""
+    bundles = None
+    if any(map(shares_anything, sources.values())):
+        parts = [
+            given if isinstance(given, Trees) else flat_trees(lengths[name])
+            for name, given in sources.items()
+        ]
+        bundles = bundles_of(join_trees(parts), options.max_length)
+    if bundles is None:
+        return None, SourceRows(lengths, options)
+
+    check_packing(options, has_images=False)
+    for name, documents in lengths.items():
+        refuse_overlong([documents], options, where=f"source {name!r}")  # So that a refusal names a document.
+    ends = np.searchsorted(bundles.lowest, np.cumsum([len(documents) for documents in lengths.values()]))
+    plans = SourceRows(dict(zip(lengths, np.split(bundles.sizes, ends[:-1]))), options)
+    plans.ledgers = list(map(count_documents, plans.ledgers, lengths.values()))
+    return bundles, plans
+
+
 class MixedSampler(SingleRunSampler[Rows]):
     """Serves packed rows from several sources, each with its share of the real tokens after every step.
 
@@ -55,8 +81,8 @@ class MixedSampler(SingleRunSampler[Rows]):
     on, any step is a short walk from a bookmark. Arguments not listed here are as in `PackedSampler`.
 
     Args:
-        sources: Each source's lengths, by name. Documents are numbered through the sources in order, as in
-            `TokenStore.concatenate`.
+        sources: Each source's lengths, or its `TokenStore.trees`, by name. Documents are numbered through the
+            sources in order, as in `TokenStore.concatenate`. A prefix that a row shares counts once in the weights.
         weights: Shares of the real tokens by name, in any scale, or a list of ``(first_step, shares)`` stages
             that begins at step 0. A name that is left out has weight 0.
         max_length: The most tokens in a row.
@@ -69,7 +95,7 @@ class MixedSampler(SingleRunSampler[Rows]):
 
     def __init__(
         self,
-        sources: Sources,
+        sources: Mapping[str, Iterable[int] | Trees],
         weights: StagedWeights,
         max_length: int,
         rows_per_step: int,
@@ -96,9 +122,9 @@ class MixedSampler(SingleRunSampler[Rows]):
         limit = read_max_passes(max_passes)
         super().__init__(options, rank, world_size, micro_batches)
         self._strategy_is_named = strategy is not None
-        lengths = read_sources(sources, read_lengths)
+        lengths = read_sources(sources, read_documents)
         options.mix([Source(name, len(given)) for name, given in lengths.items()], weights)
-        self._plans = SourceRows(lengths, options)
+        self._bundles, self._plans = _pack_sources(sources, lengths, options)
         self._keys = hash_words(options.seed, SOURCE_ROWS), hash_words(options.seed, SOURCE_DOCUMENTS)
         self._first_steps = np.array([*(stage.first_step for stage in options.stages), options.steps])
         self._weights = np.array([stage.weights for stage in options.stages])
@@ -163,16 +189,25 @@ class MixedSampler(SingleRunSampler[Rows]):
         sources, turns = position.served[:, part * count : (part + 1) * count]
         rows, trades = np.empty(count, np.int64), np.empty(count, np.uint64)
         find_rows(sources, turns, self._plans.rows, self._keys, rows, trades)
-        return self._plans.take(sources, rows, trades)
+        share = self._plans.take(sources, rows, trades)
+        return share if self._bundles is None else self._bundles.expand(share)
 
     def _length_bytes(self) -> Iterator[bytes]:
-        return length_bytes(self._plans.lengths)
+        yield from length_bytes(self._plans.lengths)
+        if self._bundles is not None:
+            yield from self._bundles.described()
+
+    @property
+    def serves_trees(self) -> bool:
+        """Whether its rows share prefixes, so that a collator makes batches of trees."""
+        return self._bundles is not None
 
     def divided_unasked(self) -> Ints:
         """MIX-11: the documents that become several pieces, unless the user named the strategy."""
         if self._strategy_is_named:
             return np.empty(0, np.int64)
-        return np.flatnonzero(self._plans.lengths > self.max_length)
+        too_long = np.flatnonzero(self._plans.lengths > self.max_length)
+        return too_long if self._bundles is None else self._bundles.lowest[too_long]
 
     def usage(self, steps: int | None = None) -> dict[str, SourceUsage]:
         """Each source's running totals on all ranks together, after this many steps. By default, after all."""
@@ -183,7 +218,9 @@ class MixedSampler(SingleRunSampler[Rows]):
                 tokens=tokens,
                 passes=tokens / ledger.tokens_out,
                 available=ledger.tokens_in,
-                unused=ledger.tokens_in - min(tokens, ledger.tokens_out),
+                unused=ledger.tokens_in
+                - ledger.dropped.get("shared_prompt", 0)
+                - min(tokens, ledger.tokens_out),
             )
             for name, tokens, ledger in zip(self._options.names, served.tolist(), self._plans.ledgers)
         }

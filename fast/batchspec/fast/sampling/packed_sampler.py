@@ -8,14 +8,17 @@ import numpy as np
 from batchspec.fast.core.lengths import length_bytes, read_lengths
 from batchspec.fast.core.randomness import hash_words, shuffled
 from batchspec.fast.core.rows import Rows, spread_rows, take_or_fill, take_rows
+from batchspec.fast.core.trees import Trees, read_documents
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.randomness import shuffle_in_groups
-from batchspec.fast.planning.packing import plan_rows
+from batchspec.fast.planning.bundles import bundles_of, count_documents
+from batchspec.fast.planning.packing import plan_rows, refuse_overlong
 from batchspec.fast.planning.placing import stable_order
 from batchspec.spec import Ledger, faults
 from batchspec.spec.options.packing import Overlong, PackedOptions, TruncationMode, check_cut, named_cut
 from batchspec.spec.sampler import DOCUMENTS, ROWS, Sampler
 from batchspec.spec.strategies import StrategyName
+from batchspec.spec.trees import check_packing
 
 
 class PackedSampler(Sampler[Rows, PackedOptions]):
@@ -25,7 +28,8 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
     documents share a row. Arguments not listed here are as in `plan_packing` and `DDSampler`.
 
     Args:
-        lengths: Each document's number of tokens.
+        lengths: Each document's number of tokens. Given `TokenStore.trees` instead, it packs trees: a row then
+            counts a prefix once, however many of its documents begin with it.
         max_length: The most tokens in a row.
         rows_per_step: The rows of an optimizer step, on all ranks together.
         strategy: By default ``"bfd"``, which keeps the start of a long document. Unless you name this,
@@ -40,7 +44,7 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
 
     def __init__(
         self,
-        lengths: Iterable[int],
+        lengths: Iterable[int] | Trees,
         max_length: int,
         rows_per_step: int,
         *,
@@ -73,9 +77,16 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
         super().__init__(options, rank, world_size, micro_batches)
         self._check_rows_per_step(options.rows_per_step)
         self.evaluation = options.evaluation
-        checked, counts = read_lengths(lengths), None if images is None else read_lengths(images)
+        checked = documents = read_documents(lengths)
+        self._bundles = bundles_of(lengths, options.max_length)
+        if self._bundles is not None:
+            check_packing(options, images is not None)
+            refuse_overlong([documents], options)  # So that a refusal names a document.
+            checked = self._bundles.sizes
+        counts = None if images is None else read_lengths(images)
         options.check_images(counts, len(checked))
         self._plan = plan_rows(checked, options, counts)
+        self._plan.ledger = count_documents(self._plan.ledger, documents)
         check_cut(self._plan.ledger, options.max_length, named)
         size = options.rows_per_step
         self._full_steps = len(self._plan) // size
@@ -94,7 +105,14 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
         self._bounds, self._words = np.append(firsts, len(checked)), self._keys[self._by_key[firsts]]
 
     def _length_bytes(self) -> Iterator[bytes]:
-        return length_bytes(self._keys)
+        yield from length_bytes(self._keys)
+        if self._bundles is not None:
+            yield from self._bundles.described()
+
+    @property
+    def serves_trees(self) -> bool:
+        """Whether its rows share prefixes, so that a collator makes batches of trees."""
+        return self._bundles is not None
 
     def _order(self, first: int, count: int) -> Ints:
         """The rows at these positions of the epoch, before any balancing."""
@@ -128,7 +146,7 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
 
     def _share(self, step: int, part: int, parts: int) -> Rows:
         options = self._options
-        if step < self._full_steps or options.evaluation:
+        if step != self._full_steps or options.evaluation:
             rows = self._part_of_step(step, part, parts)
         else:
             rows = self._part_of_short_step(part, parts)
@@ -139,7 +157,7 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
                 groups, self._bounds, self._words, hash_words(options.seed, DOCUMENTS, self.epoch), places
             )
             rows.documents = self._by_key[places]
-        return rows
+        return rows if self._bundles is None else self._bundles.expand(rows)
 
     @property
     def ledger(self) -> Ledger:

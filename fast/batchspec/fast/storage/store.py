@@ -21,6 +21,7 @@ from batchspec.fast.core.arrow import (
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.fast.core.masks import refuse_masks_in_table
 from batchspec.fast.core.rows import are_pieces
+from batchspec.fast.core.trees import Trees
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.read import KINDS, OTHER
 from batchspec.fast.storage.documents import example_lengths, lists_of
@@ -28,6 +29,7 @@ from batchspec.fast.storage.examples import Examples
 from batchspec.fast.storage.joining import join_columns, ones_like
 from batchspec.fast.storage.source import ArrowSource, DevicePlacement, Lists
 from batchspec.fast.storage.stamps import CheckOnLoad, Stamp, Watch
+from batchspec.fast.storage.trees import find_trees
 from batchspec.spec import InputError, faults
 from batchspec.spec.columns import IMPLIED
 from batchspec.spec.errors import require
@@ -127,6 +129,16 @@ class TokenStore(ArrowSource):
     def lengths(self) -> Ints:
         """Each example's tokens, to plan from. A preference example's are those of all its rows."""
         return example_lengths(self)
+
+    def trees(self, share: bool | None = None) -> Trees:
+        """The prefixes that its documents share. Give a sampler this in place of `lengths`, and it packs trees.
+
+        Args:
+            share: By default, documents are compared within each ``prefix_group``. True compares them all, and
+                False none. A prefix of less than a sixteenth of the shorter document is not worth sharing.
+        """
+        self.look_at_files()
+        return self.remember(("trees", repr(share)), partial(find_trees, self, share))
 
     def to(self, device: "str | torch.device", *, fused: bool | None = None) -> "TokenStore":
         """A store whose batches are made on a torch device, with its tokens there in their narrowest type.
@@ -321,6 +333,8 @@ class _Concatenation(TokenStore):
                 values += part.read_column(name)
             elif name == "example_weight":
                 values += [1.0] * len(part)
+            elif name not in IMPLIED:
+                values += [None] * len(part)
             else:
                 values += [_implied_value(name, part[index]) for index in range(len(part))]
         return values if self._indices is None else [values[index] for index in self._indices]

@@ -14,6 +14,11 @@ from batchspec.spec.shapes import JsonObject
 _CUT_IS_CHOSEN: JsonObject = {"strategy": "bfd"}  # STEP-10
 
 
+def _by_piece(shared: Any) -> list[int]:
+    """The reference has a list for each row, and the fast back end one array."""
+    return [tokens for row in shared for tokens in row] if isinstance(shared, list) else list(shared.tolist())
+
+
 def _by_source(usage: dict[str, SourceUsage]) -> JsonObject:
     return {
         "tokens": {name: used.tokens for name, used in usage.items()},
@@ -105,6 +110,23 @@ class Backend:
         sampler = self.library.PackedSampler(lengths, **_CUT_IS_CHOSEN | options)
         sampler.set_epoch(epoch)
         return {"steps": [batch.rows() for batch in sampler], "ledger": sampler.ledger}
+
+    def find_trees(self, examples: list[JsonObject], share: bool | None = None) -> JsonObject:
+        trees = self.library.TokenStore.from_examples(examples).trees(share)
+        return {"order": trees.order, "shared": trees.shared}
+
+    def tree_steps(
+        self, examples: list[JsonObject], share: bool | None = None, epoch: int = 0, **options: object
+    ) -> JsonObject:
+        trees = self.library.TokenStore.from_examples(examples).trees(share)
+        sampler = self.library.PackedSampler(trees, **_CUT_IS_CHOSEN | options)
+        sampler.set_epoch(epoch)
+        steps = list(sampler)
+        shared = [_by_piece(step.shared) for step in steps] if sampler.serves_trees else None
+        return {"steps": [step.rows() for step in steps], "shared": shared, "ledger": sampler.ledger}
+
+    def plan_tree_micro_batches(self, examples: list[JsonObject], **options: object) -> JsonObject:
+        return self.plan_micro_batches(self.library.TokenStore.from_examples(examples), **options)
 
     def dd_sampler(self, lengths: list[int], **options: object) -> object:
         return self.library.DDSampler(lengths, **options)

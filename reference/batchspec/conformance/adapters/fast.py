@@ -35,6 +35,17 @@ def plan_prefixes(data: JsonObject) -> JsonObject:
     }
 
 
+def tree_batch(data: JsonObject, **options: object) -> JsonObject:
+    documents, starts, lengths = np.array(list(chain.from_iterable(data["rows"])), np.int64).reshape(-1, 3).T
+    offsets, shared = (
+        np.cumsum([0, *map(len, data["rows"])]),
+        np.fromiter(chain.from_iterable(data["shared"]), np.int64),
+    )
+    return _BACKEND.gather_rows(
+        data | {"rows": fast.Rows(offsets, documents, starts, lengths, shared=shared)}, **options
+    )
+
+
 def feed_mixture(sources: JsonObject, **options: Any) -> JsonObject:
     stores = {name: fast.TokenStore.from_examples(examples) for name, examples in sources.items()}
     sampler = fast.MixedSampler({name: store.lengths for name, store in stores.items()}, **options)

@@ -7,6 +7,7 @@ from batchspec.conformance.adapters.backend import Backend
 from batchspec.reference import chats, randomness
 from batchspec.reference.collation.prompts import first_with_prompt
 from batchspec.reference.packing import prefixes
+from batchspec.reference.packing.rows import Rows
 from batchspec.spec import mixing
 from batchspec.spec.shapes import JsonObject
 
@@ -15,6 +16,10 @@ _BACKEND = Backend(reference, randomness)
 
 def plan_prefixes(data: JsonObject) -> JsonObject:
     return prefixes.plan_prefixes(data["ids"], data["positions"])._asdict()
+
+
+def tree_batch(data: JsonObject, **options: object) -> JsonObject:
+    return _BACKEND.gather_rows(data | {"rows": Rows(data["rows"], shared=data["shared"])}, **options)
 
 
 def feed_mixture(

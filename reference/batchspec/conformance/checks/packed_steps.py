@@ -134,7 +134,9 @@ def well_mixed(trial: Trial) -> None:
 
 def like_costs(trial: Trial) -> None:
     if trial.option("balanced") and trial.option("world_size", 1) == 1:
-        steps = trial.result["steps"]
+        steps = [
+            step for step in trial.result["steps"] if sum(map(bool, step)) == trial.option("rows_per_step")
+        ]
         costs = sorted(sorted(sum(length**2 for _, _, length in row) for row in step) for step in steps)
         if any(lower[-1] > higher[0] for lower, higher in pairwise(costs)):
             raise Broken("steps mix cheap and costly rows", "rows of like cost", costs, trivial=True)

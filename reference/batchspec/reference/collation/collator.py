@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from batchspec.reference.collation.examples import Numbered, Token
-from batchspec.reference.collation.layout import Grid
 from batchspec.reference.collation.store import TokenStore, example_at
 from batchspec.runtime.locks import COUNTING
 from batchspec.spec import BatchSpecWarning, Ledger, faults
@@ -25,7 +24,7 @@ class Verdict:
         tokens_out: Those that the batch holds.
         untrainable: Whether it then teaches nothing (TRUNC-8).
         needed: The max_length that its images need, if it lost part of one (VIS-3).
-        shared: The tokens of its prompt that are stored once for both sides (COLL-18).
+        shared: Its tokens that the batch holds for its other side (COLL-18), or for another example (SHARE-7).
     """
 
     example: int
@@ -42,8 +41,8 @@ class Verdict:
             tokens_out=self.tokens_out,
             dropped={"truncated": truncated, "shared_prompt": self.shared},
             documents_in=1,
-            documents_cut=int(truncated > 0 and self.tokens_out > 0),
-            documents_dropped=int(self.tokens_out == 0),
+            documents_cut=int(truncated > 0 and self.tokens_out + self.shared > 0),
+            documents_dropped=int(self.tokens_out + self.shared == 0),
             untrainable=int(self.untrainable),
         )
 
@@ -59,10 +58,10 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Draft:
-    """A batch that is not judged yet, with its cells and the verdict on each example."""
+    """A batch that is not judged yet, with its numbers of rows and columns, and the verdict on each example."""
 
     batch: Batch
-    grid: Grid
+    shape: tuple[int, int]
     verdicts: list[Verdict]
 
 
@@ -105,7 +104,8 @@ class Collator(ABC):
 
     def _accept(self, draft: Draft) -> Batch:
         """COLL-16, VIS-3, TRUNC-8: refuse the batch, or count it."""
-        self._options.check_width(len(draft.grid[0]))
+        rows, width = draft.shape
+        self._options.check_width(width)
         for verdict in draft.verdicts:
             if verdict.needed is not None:
                 raise faults.image_cut(verdict.example, verdict.needed)
@@ -114,7 +114,7 @@ class Collator(ABC):
         if untrainable and self._options.untrainable == "error":
             raise faults.untrainable(untrainable[0])
 
-        counted = Ledger(padding=sum(cell.token is None for row in draft.grid for cell in row))
+        counted = Ledger(padding=rows * width - sum(verdict.tokens_out for verdict in draft.verdicts))
         for verdict in draft.verdicts:
             counted += verdict.kept()
         with COUNTING:

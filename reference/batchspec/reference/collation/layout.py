@@ -139,3 +139,7 @@ def shared_mask(cells: list[Cell]) -> Batch:
     places = range(len(cells))
     mask = [[0.0 if sees(query, key) else LOWEST_FLOAT32 for key in places] for query in places]
     return {"attention_mask": [[mask]]}
+
+
+def shape_of(grid: Grid) -> tuple[int, int]:
+    return len(grid), len(grid[0])

@@ -125,7 +125,7 @@ def draft_of_form(examples: list[Numbered], form: PreferenceForm, options: Colla
         batch |= layout.boundaries(grid)
     else:
         batch |= layout.attention_mask(grid)
-    return Draft(batch, grid, verdicts)
+    return Draft(batch, layout.shape_of(grid), verdicts)
 
 
 def read_sides(number: int, example: Example, form: PreferenceForm, options: CollatorOptions) -> list[Side]:

@@ -19,11 +19,13 @@ from batchspec.reference.collation.examples import (
     with_weights,
     without_padding,
 )
+from batchspec.reference.collation.finding import LabelledIds
 from batchspec.reference.collation.layout import Cell, Grid, Segment
 from batchspec.reference.collation.store import TokenStore
+from batchspec.reference.collation.trees import FlatDocument, grow, tree_batch
 from batchspec.reference.numbers import float32
 from batchspec.reference.packing.rows import check_piece, read_rows
-from batchspec.spec import Piece, faults
+from batchspec.spec import Piece, faults, trees
 from batchspec.spec.columns import (
     IGNORE,
     PER_TOKEN,
@@ -108,7 +110,7 @@ class SFTCollator(Collator):
             batch = packed_batch(grid, self._options)
         else:
             batch = dense_batch(grid, self._options) | layout.attention_mask(grid)
-        return Draft(batch | self._weigh(batch, grid, keys), grid, verdicts)
+        return Draft(batch | self._weigh(batch, grid, keys), layout.shape_of(grid), verdicts)
 
     def gather_rows(self, store: TokenStore, rows: AnyRows) -> Batch:
         """COLL-15, VIS-6, DD-11: each row of pieces is a packed example."""
@@ -122,6 +124,9 @@ class SFTCollator(Collator):
         if rows.next_token:
             documents = [with_following(tokens) for tokens in documents]
         parts = [[part_of(piece, documents) for piece in row] for row in rows]
+        if rows.shared is not None:
+            trees.check_collation(keys, self._options.extra_columns, self._options.segment_multiple)
+            return self._accept(self._draft_of_trees(parts, rows.shared))
 
         grid, verdicts = cut_and_lay_out(parts, self._options)
         if rows.decomposed and not self._options.padding_free:
@@ -130,7 +135,28 @@ class SFTCollator(Collator):
             batch = packed_batch(grid, self._options)
         if rows.next_token:
             batch["shift_labels"] = layout.per_token(grid, next_label, IGNORE)
-        return self._accept(Draft(batch | self._weigh(batch, grid, keys), grid, verdicts))
+        return self._accept(Draft(batch | self._weigh(batch, grid, keys), layout.shape_of(grid), verdicts))
+
+    def _draft_of_trees(self, parts: list[list[Part]], shared: list[list[int]]) -> Draft:
+        """SHARE-7: each piece is cut and weighed as it would be alone, and then joins the tree."""
+        alone = replace(self._options, pad_to_multiple_of=None, padding_free=False)
+        rows, verdicts = [], []
+        for row, claims in zip(parts, shared):
+            documents, flat_verdicts = [], []
+            for part, claimed in zip(row, claims):
+                grid, [verdict] = cut_and_lay_out([[part]], alone)
+                batch = packed_batch(grid, alone)
+                [weights] = loss_weights(grid, target_cells(batch, grid), alone.weighting == "example")
+                kept = slice(verdict.tokens_out)
+                tokens = LabelledIds(batch["input_ids"][0][kept], batch["labels"][0][kept])
+                documents.append(FlatDocument(tokens, weights[kept], claimed))
+                flat_verdicts.append(verdict)
+            rows.append(grow(documents))
+            for verdict, branch in zip(flat_verdicts, rows[-1]):
+                stored = len(branch.nodes)
+                verdicts.append(replace(verdict, tokens_out=stored, shared=verdict.tokens_out - stored))
+        batch = tree_batch(rows, self._options, least_width(verdicts, self._options))
+        return Draft(batch, (len(batch["labels"]), len(batch["labels"][0])), verdicts)
 
     def _columns_read(self) -> Sequence[str]:
         return [*SFT_COLUMNS, *self._options.extra_columns]
@@ -200,8 +226,12 @@ def cut_and_lay_out(rows: list[list[Part]], options: CollatorOptions) -> tuple[G
                 )
             )
         segment_rows.append(segment_row)
-    least_width = 2 if not verdicts and options.max_length != 1 else 1  # COLL-22
-    return layout.lay_out(segment_rows, options, least_width), verdicts
+    return layout.lay_out(segment_rows, options, least_width(verdicts, options)), verdicts
+
+
+def least_width(verdicts: list[Verdict], options: CollatorOptions) -> int:
+    """COLL-1, COLL-22."""
+    return 2 if not verdicts and options.max_length != 1 else 1
 
 
 def cut_row(row: list[Part], options: CollatorOptions) -> list[list[Token]]:

@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from batchspec.reference.collation.examples import has, keys_of
+from batchspec.reference.collation.finding import find_trees
+from batchspec.reference.packing.trees import Trees, read_trees
 from batchspec.spec import faults
 from batchspec.spec.options.checks import as_integer, as_python
 from batchspec.spec.preferences import preference_form
 from batchspec.spec.shapes import Example
+from batchspec.spec.trees import looks_for_trees
 
 
 class Table(Protocol):
@@ -31,6 +34,12 @@ class TokenStore(list[Example]):
     def lengths(self) -> list[int]:
         """The tokens of each example: of all its rows, if it makes several."""
         return [length_of(example) for example in self]
+
+    def trees(self, share: bool | None = None) -> Trees:
+        """SHARE-4: within each ``prefix_group``, by content (True), or none (False)."""
+        if not self or not looks_for_trees(share, {key for example in self for key in keys_of(example)}):
+            return read_trees(self.lengths)
+        return find_trees(self, by_content=share is True)
 
 
 def example_at(store: TokenStore, index: int) -> Example:

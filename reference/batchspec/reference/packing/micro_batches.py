@@ -3,13 +3,15 @@
 import math
 from collections.abc import Collection, Iterable
 from fractions import Fraction
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from batchspec.reference.packing.balancing import Bundle, Holder, fit, heaviest_first, load, share_out
 from batchspec.reference.packing.rows import Plan, Rows, account, read_lengths
+from batchspec.reference.packing.trees import APART, Neighbours, Trees
 from batchspec.spec import InputError, Ledger, Piece, faults
 from batchspec.spec.options.checks import as_integer, as_python
 from batchspec.spec.options.micro_batches import MicroBatchOptions
+from batchspec.spec.trees import groups_beside_a_store
 
 Result = TypeVar("Result")
 
@@ -35,25 +37,35 @@ class MicroBatches(Plan):
         return [by_document[document] for document in sorted(by_document)]
 
 
+class HasTrees(Protocol):
+    """A `TokenStore`."""
+
+    def trees(self, share: bool | None = None) -> Trees: ...
+
+
 class Rollouts(NamedTuple):
-    """Each document's length, and how much of that is its group's prompt."""
+    """The documents in the order of their trees, and their links there."""
 
-    lengths: list[int]
-    prompts: list[int]
+    order: list[int]
+    neighbours: Neighbours
 
-    def answer(self, document: int) -> int:
-        return self.lengths[document] - self.prompts[document]
+    def bundle(self, places: list[int]) -> Bundle:
+        """MICRO-5."""
+        return Bundle(tuple(sorted(self.order[place] for place in places)), self.neighbours.tokens(places))
 
-    def bundle(self, members: list[int]) -> Bundle:
-        """MICRO-5: the prompt once, and every answer."""
-        return Bundle(tuple(sorted(members)), self.prompts[members[0]] + sum(map(self.answer, members)))
-
-    def longest_first(self, members: Iterable[int]) -> list[int]:
-        return sorted(members, key=lambda document: -self.lengths[document])
+    def halve(self, bundle: Bundle) -> list[Bundle]:
+        """MICRO-4."""
+        places = sorted(map(self.order.index, bundle.documents))
+        first, second, *others = self.neighbours.heaviest_first(self.neighbours.branches(places))
+        halves = [first, second]
+        for branch in others:
+            lighter = min(halves, key=self.neighbours.tokens)
+            lighter[:] = sorted(lighter + branch)
+        return [self.bundle(half) for half in halves]
 
 
 def plan_micro_batches(
-    lengths: Iterable[int],
+    lengths: Iterable[int] | HasTrees,
     max_tokens: int,
     *,
     world_size: int = 1,
@@ -62,36 +74,36 @@ def plan_micro_batches(
 ) -> MicroBatches:
     """MICRO-1, MICRO-3: serve every document whole, in the same number of micro-batches on each rank."""
     options = MicroBatchOptions(max_tokens, world_size)
-    if groups is None and prompt_lengths is not None:
-        raise faults.prompts_without_groups()
-    checked = read_document_lengths(lengths, options.max_tokens)
-    labels = read_labels(groups, len(checked))
-    documents = Rollouts(checked, read_prompts(prompt_lengths, checked, labels))
+    if hasattr(lengths, "trees"):  # MICRO-8
+        if groups is not None or prompt_lengths is not None:
+            raise groups_beside_a_store()
+        trees = lengths.trees(share=True)
+        checked = read_document_lengths(trees.lengths, options.max_tokens)
+        order, links = trees.order, [tokens or APART for tokens in trees.shared]
+    else:
+        if groups is None and prompt_lengths is not None:
+            raise faults.prompts_without_groups()
+        checked = read_document_lengths(lengths, options.max_tokens)
+        labels = read_labels(groups, len(checked))
+        order, links = link_groups(labels, read_prompts(prompt_lengths, checked, labels))
+    neighbours = Neighbours([checked[document] for document in order], links)
+    documents = Rollouts(order, neighbours)
 
-    members: dict[int | str, list[int]] = {}
-    for document, label in enumerate(labels):
-        members.setdefault(label, []).append(document)
-    whole_groups = [documents.bundle(group) for group in members.values()]
-    least_each = math.ceil(Fraction(load(whole_groups), options.max_tokens * options.world_size))
-
-    bundles = [bundle for group in whole_groups for bundle in divide(group, documents, options.max_tokens)]
-    micro_batches = arrange(bundles, documents, least_each, options)
+    whole_trees = sum(map(neighbours.tokens, neighbours.trees()))
+    least_each = math.ceil(Fraction(whole_trees, options.max_tokens * options.world_size))
+    parts = [part for tree in neighbours.trees() for part in neighbours.divide(tree, options.max_tokens)]
+    micro_batches = arrange(list(map(documents.bundle, parts)), documents, least_each, options)
 
     rows = Rows(pieces_of(micro_batch, checked) for micro_batch in micro_batches)
     tokens = [load(micro_batch) for micro_batch in micro_batches]
     return MicroBatches(rows, account(checked, rows, {}, 0), least_each * options.world_size, tokens)
 
 
-def divide(group: Bundle, documents: Rollouts, max_tokens: int) -> list[Bundle]:
-    """MICRO-4: first fit, longest first. A group that fits stays one bundle."""
-    parts: list[list[int]] = []
-    for document in documents.longest_first(group.documents):
-        fitting = [part for part in parts if documents.bundle([*part, document]).tokens <= max_tokens]
-        if fitting:
-            fitting[0].append(document)
-        else:
-            parts.append([document])
-    return [documents.bundle(part) for part in parts]
+def link_groups(labels: list[int | str], prompts: list[int]) -> tuple[list[int], list[int]]:
+    """MICRO-4, MICRO-5: a group is a tree whose documents all branch after the prompt."""
+    order = sorted(range(len(labels)), key=lambda document: labels.index(labels[document]))
+    links = [APART if labels.index(labels[document]) == document else prompts[document] for document in order]
+    return order, links
 
 
 def arrange(
@@ -119,14 +131,10 @@ def arrange(
 def halve_until(count: int, bundles: list[Bundle], documents: Rollouts) -> list[Bundle]:
     """MICRO-4: a bundle for each micro-batch, as far as the documents go."""
     bundles = list(bundles)
-    while len(bundles) < min(count, len(documents.lengths)):
+    while len(bundles) < min(count, len(documents.order)):
         heaviest = next(bundle for bundle in heaviest_first(bundles) if len(bundle.documents) > 1)
-        longest, second, *others = documents.longest_first(heaviest.documents)
-        halves = [[longest], [second]]
-        for document in others:
-            min(halves, key=lambda half: documents.bundle(half).tokens).append(document)
         bundles.remove(heaviest)
-        bundles += [documents.bundle(half) for half in halves]
+        bundles += documents.halve(heaviest)
     return bundles
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import SupportsIndex, overload
 
-from batchspec.spec import Ledger, Piece, faults
+from batchspec.spec import Ledger, Piece, faults, trees
 from batchspec.spec.options.checks import as_integer
 from batchspec.spec.results import AnyRows
 
@@ -18,14 +18,21 @@ class Rows(list[Row]):
     Attributes:
         decomposed: Whether a collator lays them out as the rows of a bucket (DD-11).
         next_token: Whether it reads one token past each piece (DD-11).
+        shared: In rows of trees, the tokens that each piece shares with the one before it (SHARE-7).
     """
 
     def __init__(
-        self, rows: Iterable[Row] = (), *, decomposed: bool = False, next_token: bool = False
+        self,
+        rows: Iterable[Row] = (),
+        *,
+        decomposed: bool = False,
+        next_token: bool = False,
+        shared: list[list[int]] | None = None,
     ) -> None:
         super().__init__(rows)
         self.decomposed = decomposed
         self.next_token = next_token
+        self.shared = shared
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> Row: ...
@@ -36,7 +43,13 @@ class Rows(list[Row]):
     def __getitem__(self, index: SupportsIndex | slice) -> "Row | Rows":
         """DD-11: a slice of rows makes the same batch as those rows do in the whole."""
         if isinstance(index, slice):
-            return Rows(super().__getitem__(index), decomposed=self.decomposed, next_token=self.next_token)
+            shared = None if self.shared is None else self.shared[index]
+            return Rows(
+                super().__getitem__(index),
+                decomposed=self.decomposed,
+                next_token=self.next_token,
+                shared=shared,
+            )
         return super().__getitem__(index)
 
     def rows(self) -> list[Row]:
@@ -59,8 +72,14 @@ def read_rows(rows: AnyRows) -> Rows:
         listed = [[Piece(*map(operator.index, piece)) for piece in row] for row in rows]
     except TypeError:
         raise faults.malformed_rows() from None
+    shared = rows.shared if isinstance(rows, Rows) else None
+    if shared is not None and list(map(len, shared)) != list(map(len, listed)):
+        raise trees.not_one_for_each_piece()
     return Rows(
-        listed, decomposed=getattr(rows, "decomposed", False), next_token=getattr(rows, "next_token", False)
+        listed,
+        decomposed=getattr(rows, "decomposed", False),
+        next_token=getattr(rows, "next_token", False),
+        shared=shared,
     )
 
 

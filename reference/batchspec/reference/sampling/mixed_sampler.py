@@ -1,17 +1,19 @@
 """The sampler that mixes sources by tokens."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
-from batchspec.reference.packing.rows import Rows, read_lengths, tokens_in
+from batchspec.reference.packing.planning import admit
+from batchspec.reference.packing.rows import Rows, tokens_in
+from batchspec.reference.packing.trees import Trees, bundles_of, count_documents, join_trees, read_trees
 from batchspec.reference.sampling.sampler import ListSampler
 from batchspec.reference.sampling.sources import PackedSource
 from batchspec.spec import Ledger, SourceUsage, mixing
 from batchspec.spec.options.mixing import (
     MixedOptions,
     Source,
-    Sources,
     StagedWeights,
     read_max_passes,
     read_sources,
@@ -19,6 +21,7 @@ from batchspec.spec.options.mixing import (
 from batchspec.spec.options.packing import Overlong, TruncationMode
 from batchspec.spec.sampler import SingleRunSampler
 from batchspec.spec.strategies import StrategyName
+from batchspec.spec.trees import check_packing
 
 
 class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
@@ -26,7 +29,7 @@ class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
 
     def __init__(
         self,
-        sources: Sources,
+        sources: Mapping[str, Iterable[int] | Trees],
         weights: StagedWeights,
         max_length: int,
         rows_per_step: int,
@@ -52,14 +55,22 @@ class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
         )
         limit = read_max_passes(max_passes)
         super().__init__(options, rank, world_size, micro_batches)
-        lengths = read_sources(sources, read_lengths)
-        options.mix([Source(name, len(given)) for name, given in lengths.items()], weights)
+        trees = read_sources(sources, read_trees)
+        options.mix([Source(name, len(given.lengths)) for name, given in trees.items()], weights)
+        self._bundles = bundles_of(join_trees(trees.values()), options.max_length)
+        if self._bundles is not None:  # SHARE-6
+            check_packing(options, has_images=False)
 
         self._lengths = []
         self._sources: list[PackedSource] = []
-        for number, (name, given) in enumerate(lengths.items()):  # MIX-1
-            self._sources.append(PackedSource(name, number, len(self._lengths), given, options))
-            self._lengths += given
+        for number, (name, given) in enumerate(trees.items()):  # MIX-1
+            admit(given.lengths, options, where=f"source {name!r}")  # So that a refusal names the source.
+            bundles = bundles_of(given, options.max_length)
+            sizes = given.lengths if bundles is None else bundles.sizes
+            source = PackedSource(name, number, len(self._lengths), sizes, options)
+            source.plan.ledger = count_documents(source.plan.ledger, given.lengths)
+            self._sources.append(source)
+            self._lengths += sizes
         self._run = self._mix()
 
         if limit is not None:  # MIX-7
@@ -117,8 +128,8 @@ class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
         steps = self._check_steps_done(steps)
         usage = {}
         for source in self._sources:
-            tokens, available = self._served(source, steps), sum(source.lengths)
-            seen = min(tokens, tokens_in(source.plan))
+            tokens, available = self._served(source, steps), source.plan.ledger.tokens_in
+            seen = min(tokens, tokens_in(source.plan)) + source.plan.ledger.dropped.get("shared_prompt", 0)
             usage[source.name] = SourceUsage(
                 tokens=tokens,
                 passes=float(self._passes(source, steps)),

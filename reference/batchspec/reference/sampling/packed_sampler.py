@@ -3,14 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from batchspec.reference.packing.planning import plan_rows
+from batchspec.reference.packing.planning import admit, plan_rows
 from batchspec.reference.packing.rows import Row, Rows, read_lengths, tokens_in
+from batchspec.reference.packing.trees import Trees, bundles_of, count_documents, read_trees
 from batchspec.reference.randomness import permutation
 from batchspec.reference.sampling.sampler import ListSampler
 from batchspec.spec import Ledger, Piece, faults
 from batchspec.spec.options.packing import Overlong, PackedOptions, TruncationMode, check_cut, named_cut
 from batchspec.spec.sampler import DOCUMENTS, ROWS
 from batchspec.spec.strategies import StrategyName
+from batchspec.spec.trees import check_packing
 
 
 class PackedSampler(ListSampler[PackedOptions]):
@@ -18,7 +20,7 @@ class PackedSampler(ListSampler[PackedOptions]):
 
     def __init__(
         self,
-        lengths: Iterable[int],
+        lengths: Iterable[int] | Trees,
         max_length: int,
         rows_per_step: int,
         *,
@@ -50,9 +52,16 @@ class PackedSampler(ListSampler[PackedOptions]):
         )
         super().__init__(options, rank, world_size, micro_batches)
         self._check_rows_per_step(options.rows_per_step)
-        lengths = read_lengths(lengths)
+        trees = read_trees(lengths)
+        self._bundles = bundles_of(trees, options.max_length)
+        lengths = trees.lengths
+        if self._bundles is not None:  # SHARE-6
+            check_packing(options, images is not None)
+            admit(lengths, options)  # So that a refusal names a document.
+            lengths = self._bundles.sizes
         images = None if images is None else read_lengths(images)
         self._plan = plan_rows(lengths, options, images)
+        self._plan.ledger = count_documents(self._plan.ledger, trees.lengths)
         check_cut(self._plan.ledger, options.max_length, named)
 
         # STEP-6: documents with equal keys can stand in for each other. STEP-4 takes the keys for the lengths.

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from batchspec.reference.packing.rows import Rows, read_rows
+from batchspec.reference.packing.trees import Bundles
 from batchspec.spec.sampler import Options, Sampler
 
 
@@ -12,6 +13,7 @@ class ListSampler(Sampler[Rows, Options]):
     """Defines the global steps first, and gives each rank adjacent rows of them (STEP-1)."""
 
     _lengths: list[int]
+    _bundles: Bundles | None = None  # SHARE-6: with these, the listed steps hold bundles.
     _listed_epoch: int | None = None
     _listed_steps: list[Rows]
 
@@ -28,7 +30,13 @@ class ListSampler(Sampler[Rows, Options]):
     def _share(self, step: int, part: int, parts: int) -> Rows:
         rows = self._steps()[step]
         size = len(rows) // parts
-        return read_rows(rows[part * size : (part + 1) * size])  # A copy, which the caller may change.
+        share = read_rows(rows[part * size : (part + 1) * size])  # A copy, which the caller may change.
+        return share if self._bundles is None else self._bundles.expand(share)
+
+    @property
+    def serves_trees(self) -> bool:
+        return self._bundles is not None
 
     def _length_bytes(self) -> Iterator[bytes]:
-        return (struct.pack("<q", length) for length in self._lengths)
+        numbers = self._lengths if self._bundles is None else self._lengths + self._bundles.described()
+        return (struct.pack("<q", number) for number in numbers)

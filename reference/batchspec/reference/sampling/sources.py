@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from itertools import count
 
-from batchspec.reference.packing.planning import admit, plan_rows
+from batchspec.reference.packing.planning import plan_rows
 from batchspec.reference.packing.rows import Row
 from batchspec.reference.randomness import permutation
 from batchspec.spec import Piece, mixing
@@ -32,7 +32,6 @@ class PackedSource:
         self.documents = range(first_document, first_document + len(lengths))
         self.lengths = lengths
         self._seed = options.seed
-        admit(lengths, options, where=f"source {name!r}")  # So that a refusal names the source.
         self.plan = plan_rows(lengths, options, None)
         if len(self.plan) == 0:
             raise mixing.empty_source(name, self.plan.ledger.dropped.get("overlong", 0))

@@ -17,6 +17,7 @@ Sources = Mapping[str, Iterable[int]]
 Weights = Mapping[str, float]
 StagedWeights = Weights | Sequence[tuple[int, Weights]]
 
+Given = TypeVar("Given")
 Lengths = TypeVar("Lengths")
 
 MAX_PLACES = 2**60
@@ -37,7 +38,9 @@ class Stage(NamedTuple):
     weights: list[int]
 
 
-def read_sources(sources: Sources, read_lengths: Callable[[Iterable[int]], Lengths]) -> dict[str, Lengths]:
+def read_sources(
+    sources: Mapping[str, Given], read_lengths: Callable[[Given], Lengths]
+) -> dict[str, Lengths]:
     """MIX-1: each source's lengths, as a back end reads them. A refusal names the source."""
     if not isinstance(sources, Mapping) or not sources:
         raise InputError(
