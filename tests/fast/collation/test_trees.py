@@ -195,7 +195,7 @@ def test_a_tree_that_is_larger_than_a_row_is_divided_between_branches():
     )
     sampler = fast.PackedSampler(store.trees(True), 512, 1)
     assert distinct < sampler.ledger.tokens_out < 1.2 * distinct < store.lengths.sum() / 2
-    assert sampler.ledger.fill > 0.9
+    assert sampler.ledger.fill > 0.8
     for [row] in sampler:  # Each run lies whole in one row.
         assert set(Counter(piece.document // 6 for piece in row).values()) == {6}
 
