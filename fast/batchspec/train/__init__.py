@@ -14,6 +14,7 @@ TRANSFORMERS.check()  # The modules below cannot be imported with an older one.
 
 from batchspec.train.model.attention import check_model, use_attention  # noqa: E402
 from batchspec.train.model.check.isolation import Isolation  # noqa: E402
+from batchspec.train.model.scoring import target_log_probs  # noqa: E402
 from batchspec.train.sharing.trainers import use_sharing  # noqa: E402
 from batchspec.train.trainers.use_collator import use_collator  # noqa: E402
 from batchspec.train.trainers.use_decomposition import use_decomposition  # noqa: E402
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Isolation",
     "check_model",
+    "target_log_probs",
     "use_attention",
     "use_collator",
     "use_decomposition",

@@ -42,7 +42,7 @@ def use_attention(model: AnyModel, *, max_length: int | None = None) -> AnyModel
         OptionError: If a packed document would not get the logits that it has alone. The model is left as it was.
     """
     extent, inner = _checked_extent(max_length), find_model(model)
-    if _needs_layout(inner):
+    if needs_layout(inner):
         try:
             _pack(inner, extent, Prober(inner, model, inner.device) if has_weights(inner) else None)
         except Unservable as error:
@@ -80,7 +80,7 @@ def choose_attention(prober: Prober, extent: Extent, attention: str, way_out: st
     """
     check_model_names()
     model, why_not = prober.model, None
-    if packs(model) or (attention == "auto" and _needs_layout(model)):
+    if packs(model) or (attention == "auto" and needs_layout(model)):
         try:
             _pack(model, extent, prober)
             return
@@ -94,7 +94,7 @@ def choose_attention(prober: Prober, extent: Extent, attention: str, way_out: st
     if not verdict:
         if why_not is not None:
             way_out = f"It cannot attend by segment either: {why_not}. {way_out}"
-        elif _needs_layout(model):
+        elif needs_layout(model):
             way_out = f"Leave attention='model' out, so that batchspec can keep them apart. {way_out}"
         raise OptionError(f"{verdict.message} {way_out}", "COLL-7")
     if why_not is not None:
@@ -105,6 +105,14 @@ def choose_attention(prober: Prober, extent: Extent, attention: str, way_out: st
             BatchSpecWarning,
             stacklevel=2,
         )
+
+
+def serve_trees(prober: Prober, extent: Extent) -> None:
+    """Have a model compute packed trees, or raise `Unservable` and leave it as it was."""
+    check_model_names()
+    with opening(prober.model) as gate:
+        _pack(prober.model, extent, prober)
+        gate.prove(prober, branches=True)
 
 
 def packs(model: PreTrainedModel) -> bool:
@@ -118,7 +126,7 @@ def _checked_extent(max_length: int | None) -> Extent:
     return Extent.of_rows(None if max_length is None else check_integer("max_length", max_length, None))
 
 
-def _needs_layout(model: PreTrainedModel) -> bool:
+def needs_layout(model: PreTrainedModel) -> bool:
     """False if all that mixes the model's tokens is an attention which already skips other segments."""
     return not _attends_sparsely(model) or bool(find_mixers(find_backbones(model)[-1]))
 

@@ -1,14 +1,16 @@
 """Reading the layout of a packed batch, and refusing boundaries that disagree with it."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from batchspec.spec import InputError
 from batchspec.spec.shapes import Batch, GivenBatch
-from batchspec.train.model.layout import Forest
+from batchspec.train.model.layout import NO_PARENT, Forest
 from batchspec.train.upstream.transformers import CACHE_ARGUMENTS
 
 BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+TREE_KEYS = ("tree_ids", "run_lengths", "run_parents")
 _FROM_ONE_SOURCE = "Derive them all from the same lengths, as batchspec's collators do."
 _MASK_IN_THE_WAY = (
     "the batch is packed but has an attention_mask, under which its documents would see each other. "
@@ -17,6 +19,32 @@ _MASK_IN_THE_WAY = (
 _CACHE_IN_THE_WAY = (
     "the batch is packed but has a cache, in which its documents would see each other. Leave the cache out."
 )
+
+
+@torch.compiler.disable
+def read_trees(batch: Batch, tokens: Tensor) -> Forest:
+    """The forest of a batch of packed trees. Its keys are taken out of the batch."""
+    obstacle = _obstacle(batch)
+    if obstacle is not None:
+        raise InputError(obstacle, "COLL-7")
+    lengths, parents = (np.array(batch.pop(key, ()), np.int64) for key in ("run_lengths", "run_parents"))
+    starts = np.cumsum(lengths) - lengths
+    tile_the_batch = lengths.sum() == tokens.shape[:2].numel() and lengths.min() >= 0
+    if (
+        not tile_the_batch
+        or parents.shape != lengths.shape
+        or ((parents < NO_PARENT) | (parents >= starts)).any()
+    ):
+        raise InputError(
+            "run_lengths must add up to the batch's places, and each of run_parents must be -1 or a token of an "
+            "earlier run. Pass the batch as the collator made it.",
+            "COLL-7",
+        )
+    if batch.get("position_ids") is None:
+        raise InputError(
+            "a batch of trees needs its position_ids. Pass it as the collator made it.", "COLL-4"
+        )
+    return Forest.of(lengths, parents, tokens.device)
 
 
 def read_segments(batch: GivenBatch, tokens: Tensor) -> Forest | None:

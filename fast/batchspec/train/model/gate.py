@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from batchspec.spec import InputError, OptionError
 from batchspec.spec.shapes import Batch
 from batchspec.train.model import lengths, prefixes
-from batchspec.train.model.boundaries import BOUNDARY_KEYS, keep_apart, read_segments
+from batchspec.train.model.boundaries import BOUNDARY_KEYS, TREE_KEYS, keep_apart, read_segments, read_trees
 from batchspec.train.model.check import isolation
 from batchspec.train.model.check.probes import PADDING, Prober, probing
 from batchspec.train.model.finding import Conditions, argument_names, find_backbones
@@ -36,11 +36,12 @@ from batchspec.train.model.replacements import Replacements
 from batchspec.train.upstream import transformers as upstream
 
 _PASSAGE = "batchspec_passage"
+_WORTH_SHARING = 0.97  # A packed batch that would keep more of its tokens than this is computed as it is.
 
 
 @dataclass
 class SharingCounts:
-    """The padded batches so far that had gradients."""
+    """The batches so far that had gradients."""
 
     positions: int = 0
     tokens: int = 0
@@ -233,6 +234,8 @@ class Gate:
         options: Batch,
     ) -> tuple[tuple[Any, ...], Batch] | None:
         batch = dict(zip(names, arguments)) | options
+        if "tree_ids" in batch:
+            batch["input_ids"] = batch.pop("tree_ids")
         tokens = batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
         if tokens is None or _PASSAGE in batch or upstream.batches_continuously(batch):
             return None
@@ -240,16 +243,48 @@ class Gate:
             batch |= keywords_in(batch.get("attention_mask"))
         passage = _Passage(number, is_wanted=batch.pop(WANTED, None))
 
-        if self.extent is not None:
+        layout = None
+        if "run_lengths" in batch:
+            layout = read_trees(batch, tokens)
+        elif self.extent is not None or self.shares:
             layout = read_segments(batch, tokens)
-            if layout is not None:
-                self._refuse_unchecked_length(backbone, layout)
-                self._require_proof(number, backbone, tokens.device, branches=layout.parents is not None)
-                return (), self._with_layout(backbone, batch, tokens, layout, passage)
+        if layout is not None:
+            return (), self._by_layout(backbone, batch, tokens, layout, passage)
+        if self.extent is not None:
             batch |= keep_apart(batch)
         if self.shares:
             return (), self._share(backbone, batch, tokens, passage)
         return (), batch if passage.is_wanted is None else batch | {_PASSAGE: passage}
+
+    def _by_layout(
+        self, backbone: PreTrainedModel, batch: Batch, tokens: Tensor, layout: Forest, passage: _Passage
+    ) -> Batch:
+        """A packed batch, or one of trees. Under sharing, a packed one becomes a tree if its segments begin alike."""
+        self._refuse_unchecked_length(backbone, layout)
+        row = self._share_segments(backbone, batch, layout) if self.shares else None
+        branches = self.shares or layout.parents is not None
+        self._require_proof(passage.backbone_number, backbone, tokens.device, branches)
+        if row is None:
+            return self._with_layout(backbone, batch, tokens, layout, passage)
+        unpacked = {key: value for key, value in batch.items() if key not in (*BOUNDARY_KEYS, "seq_idx")}
+        return self._with_row(backbone, unpacked, row, passage)
+
+    @torch.compiler.disable
+    def _share_segments(self, backbone: PreTrainedModel, batch: Batch, layout: Forest) -> SharedRow | None:
+        places, row = int(layout.host_bounds[-1]), None
+        if layout.parents is None and prefixes.other_input(backbone, batch | {"seq_idx": None}) is None:
+            offsets = layout.host_bounds.unique_consecutive().long().numpy()
+            row = SharedRow.of(PaddedRows.of(batch, False), layout.bounds.device, offsets)
+            if row.ids.numel() > _WORTH_SHARING * places:
+                row = None
+        self._count(places, places, row)
+        return row
+
+    def _count(self, positions: int, tokens: int, row: SharedRow | None) -> None:
+        if torch.is_grad_enabled() and not self._is_proving:
+            self.counts.positions += positions
+            self.counts.tokens += tokens
+            self.counts.tokens_computed += positions if row is None else row.ids.numel()
 
     def _require_proof(
         self, number: int, backbone: PreTrainedModel, device: torch.device, branches: bool
@@ -293,13 +328,11 @@ class Gate:
             self.notices.name_noise(backbone)
 
         row = self._as_one_row(backbone, batch)
-        if torch.is_grad_enabled() and not self._is_proving:
-            positions, mask = tokens.shape[:2].numel(), batch.get("attention_mask")
-            self.counts.positions += positions
-            self.counts.tokens += positions if mask is None else int(mask.count_nonzero())
-            self.counts.tokens_computed += positions if row is None else row.ids.numel()
-        if row is None:
-            return whole
+        positions, mask = tokens.shape[:2].numel(), batch.get("attention_mask")
+        self._count(positions, positions if mask is None else int(mask.count_nonzero()), row)
+        return whole if row is None else self._with_row(backbone, batch, row, passage)
+
+    def _with_row(self, backbone: PreTrainedModel, batch: Batch, row: SharedRow, passage: _Passage) -> Batch:
         wants_tuple = batch.get("return_dict") is False or not backbone.config.return_dict
         passage = _Passage(
             passage.backbone_number,
@@ -350,7 +383,10 @@ def _with_own_attention(
 def _carry_boundaries(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Put a batch's boundaries in its mask, from which the gate takes them again."""
     positions = options.get("position_ids")
+    if "tree_ids" in options:
+        options["input_ids"] = options.pop("tree_ids")
     if positions is not None:
         keywords = {key: options.get(key) for key in ("attention_mask", "position_ids", *BOUNDARY_KEYS)}
+        keywords |= {key: options[key] for key in TREE_KEYS if key in options}
         options["attention_mask"] = mask_with_keywords(positions, keywords)
     return forward(*arguments, **options)

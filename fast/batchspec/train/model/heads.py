@@ -22,7 +22,10 @@ WANTED = "batchspec_wanted"
 
 _MOST_DISTINCT = 0.75  # With more distinct places than this share, copying the logits costs what it saves.
 # Any other tensor might have to stay aligned with the labels.
-_KNOWN_TENSORS = ("input_ids", "attention_mask", "position_ids", "labels", "num_items_in_batch")
+_KNOWN_TENSORS = (
+    *("input_ids", "attention_mask", "position_ids", "labels", "num_items_in_batch"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"),
+)
 
 
 class _Mark(NamedTuple):

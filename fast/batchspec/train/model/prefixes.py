@@ -73,8 +73,10 @@ class SharedRow:
     host_nodes: Ints
 
     @classmethod
-    def of(cls, rows: PaddedRows, device: torch.device) -> "SharedRow":
-        offsets = np.concatenate([[0], rows.is_real.sum(axis=1).cumsum()])
+    def of(cls, rows: PaddedRows, device: torch.device, offsets: Ints | None = None) -> "SharedRow":
+        """`offsets` tells where each document begins among the real tokens. By default each row holds one."""
+        if offsets is None:
+            offsets = np.concatenate([[0], rows.is_real.sum(axis=1).cumsum()])
         real_ids, real_positions = rows.ids[rows.is_real], rows.positions[rows.is_real]
         plan = plan_prefixes(real_ids, real_positions, offsets)
         parents = np.where(plan.starts > 0, plan.nodes[offsets[plan.documents] + plan.starts - 1], NO_PARENT)

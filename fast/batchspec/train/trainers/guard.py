@@ -8,13 +8,14 @@ from transformers import PreTrainedModel, Trainer
 from batchspec.spec import OptionError
 from batchspec.spec.options.checks import check_choice
 from batchspec.spec.shapes import Batch
-from batchspec.train.model.attention import ATTENTIONS, AttentionChoice, choose_attention
+from batchspec.train.model.attention import ATTENTIONS, AttentionChoice, choose_attention, serve_trees
 from batchspec.train.model.check.probes import Prober
 from batchspec.train.model.finding import Conditions, find_model, has_weights
 from batchspec.train.model.layers import kernels
 from batchspec.train.model.layers.interface import DENSE, own_attention
+from batchspec.train.model.layout import Unservable
 from batchspec.train.model.lengths import Extent
-from batchspec.train.model.routers import route_real_tokens
+from batchspec.train.model.routers import has_router, mark_real_tokens, route_real_tokens
 from batchspec.train.upstream.trl import checkpoints_selectively
 
 _WAY_OUT = (
@@ -23,10 +24,29 @@ _WAY_OUT = (
 )
 
 
-class ModelGuard:
-    """Chooses and checks the attention of each model that a trainer runs, once."""
+class CannotShare(OptionError):
+    """The model cannot compute trees.
 
-    def __init__(self, attention: AttentionChoice, extent: Extent) -> None:
+    Attributes:
+        finding: That, and why, as a sentence.
+    """
+
+    def __init__(self, model: str, reason: str) -> None:
+        self.finding = f"{model} cannot compute packed trees: {reason}."
+        super().__init__(f"{self.finding} Pass share=False.", "SHARE-3")
+
+
+class ModelGuard:
+    """Chooses and checks the attention of each model that a trainer runs, once.
+
+    Args:
+        attention: What the user chose.
+        extent: The packed batches to come.
+        trees: Whether they hold trees. A model that cannot compute those raises `CannotShare`.
+    """
+
+    def __init__(self, attention: AttentionChoice, extent: Extent, trees: bool = False) -> None:
+        self._trees = trees
         self._attention, self._extent = check_choice("attention", attention, ATTENTIONS, None), extent
         self._checked: weakref.ref[PreTrainedModel] | None = None
 
@@ -42,19 +62,33 @@ class ModelGuard:
         if not changes_later and has_weights(model) and model.device.type == trainer.args.device.type:
             self._check(trainer)
 
-    def check_for(self, trainer: Trainer, batch: Batch) -> None:
-        """Before a step. A padded batch needs no check, and a model needs only one."""
-        if "cu_seq_lens_q" in batch:
-            self._check(trainer)
+    def admit(self, trainer: Trainer, batch: Batch) -> None:
+        """Make a batch ready for the trainer's step. A padded batch needs no check, and a model needs only one."""
+        if "cu_seq_lens_q" not in batch and "tree_ids" not in batch:
+            return
+        self._check(trainer)
+        if (
+            "tree_ids" in batch
+        ):  # The model is known to compute trees, and the trainer counts tokens by this name.
+            batch["input_ids"] = batch.pop("tree_ids")
+        if has_router(find_model(trainer.model)):
+            mark_real_tokens(batch)
 
     def _check(self, trainer: Trainer) -> None:
         model = find_model(trainer.model)
         if self._checked is not None and self._checked() is model:
             return
-        if self._attention == "auto" and own_attention(model) in DENSE:
+        if self._attention == "auto" and (self._trees or own_attention(model) in DENSE):
             refuse_selective_checkpointing(trainer, "pass attention='model'")
         with trainer.accelerator.autocast():
-            choose_attention(prober_of(trainer, trainer.model), self._extent, self._attention, _WAY_OUT)
+            prober = prober_of(trainer, trainer.model)
+            if not self._trees:
+                choose_attention(prober, self._extent, self._attention, _WAY_OUT)
+            else:
+                try:
+                    serve_trees(prober, self._extent)
+                except Unservable as error:
+                    raise CannotShare(type(model).__name__, error.reason) from None
         route_real_tokens(model)
         self._checked = weakref.ref(model)
 

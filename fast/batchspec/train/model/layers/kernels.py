@@ -6,7 +6,7 @@ Queries, keys and values have the shape (tokens, heads, size), with the rows of 
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
@@ -16,13 +16,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
+from batchspec.train.model.layers import branches
 from batchspec.train.model.layout import Forest
 
 _VARLEN_SHARES_KEY_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _VARLEN_LARGEST_HEAD = 256
 _HEAD_MULTIPLE = 8
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 1024
+_DEEP_TREE = 2  # The paths of a deep tree hold more than this many times its tokens.
 _SKIPPED_MULTIPLE = 32  # Pieces that branch off near each other then fall into one group.
 
 
@@ -60,11 +63,17 @@ def attend(
     size += -size % _HEAD_MULTIPLE
     query, key, value = (_widen(tensor.to(dtype), size) for tensor in (query, key, value))
 
+    # The kernels take a copy of the keys for each path. A deep tree's copies are too large to keep for every layer.
+    is_deep = layout.path_tokens is not None and len(layout.path_tokens) > _DEEP_TREE * len(query)
     if _varlen_serves(query, attention):
-        return _attend_varlen(query, key, value, sinks, layout, attention)[..., :value_size]
+        varlen = partial(checkpoint, _attend_varlen, use_reentrant=False) if is_deep else _attend_varlen
+        return varlen(query, key, value, sinks, layout, attention)[..., :value_size]
+    if is_deep and sinks is None and _branches_serve(query, layout, attention):
+        key, value = _one_head_for_each(query, key), _one_head_for_each(query, value)
+        return branches.attend_by_branches(query, key, value, layout, attention.scale)[..., :value_size]
     runs = layout.host_bounds, (layout.paths or layout).host_bounds, layout.path_tokens
     # torch.compile cannot follow the groups, and a soft cap's scores are too large to keep for every layer.
-    if torch.compiler.is_compiling() or attention.softcap is not None:
+    if torch.compiler.is_compiling() or attention.softcap is not None or is_deep:
         seed = torch.randint(2**62, (), device="cpu") if attention.dropout else None
         return _attend_and_recompute(query, key, value, sinks, *runs, seed, *attention)[..., :value_size]
     return _attend_by_groups(query, key, value, sinks, *runs, attention)[..., :value_size]
@@ -109,6 +118,16 @@ def _varlen_serves(query: Tensor, attention: Attention) -> bool:
         and attention.dropout == 0
         and query.shape[-1] <= _VARLEN_LARGEST_HEAD
         and has_varlen_kernel(query.device)
+    )
+
+
+def _branches_serve(query: Tensor, layout: Forest, attention: Attention) -> bool:
+    longest = (layout.paths or layout).longest
+    is_plain = (
+        attention.softcap is None and attention.dropout == 0 and (attention.window or longest) >= longest
+    )
+    return (
+        is_plain and query.device.type == "cpu" and branches.HAS_KERNEL and not torch.compiler.is_compiling()
     )
 
 

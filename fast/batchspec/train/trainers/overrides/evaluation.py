@@ -127,7 +127,7 @@ class EvaluationOverrides(LossOverrides, LogOverrides):
         self, model: torch.nn.Module, inputs: Batch, *arguments: object, **options: object
     ) -> tuple[Any, ...]:
         real_rows = inputs.pop(REAL_ROWS, [])
-        self.batchspec_setup.guard.check_for(self, inputs)
+        self.batchspec_setup.guard.admit(self, inputs)
         weight = total_weight(inputs) if "labels" in inputs else None  # The trainer may take the labels out.
         result: tuple[Any, ...] = super().prediction_step(model, inputs, *arguments, **options)
         mean_loss = result[0]

@@ -58,7 +58,7 @@ class LossOverrides(TakenOver):
     def training_step(
         self, model: torch.nn.Module, inputs: Batch, *arguments: object, **options: object
     ) -> Tensor:
-        self.batchspec_setup.guard.check_for(self, inputs)
+        self.batchspec_setup.guard.admit(self, inputs)
         value = super().training_step(model, inputs, *arguments, **options)
         if self.accelerator.sync_gradients:
             self._step_weight = None
