@@ -17,6 +17,9 @@ parser.add_argument(
     "--lengths", type=Path, help="a folder of JSON histograms, each with 'lengths' and 'counts'"
 )
 parser.add_argument("--pairs", type=Path, help="a file of preference pairs, for the group sharing")
+parser.add_argument(
+    "--runs", type=Path, help="tokenized agent runs, with a document for each answer, for trees"
+)
 
 if __name__ == "__main__":
     arguments = parser.parse_args()

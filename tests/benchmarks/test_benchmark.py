@@ -1,12 +1,18 @@
 import pytest
 
-from tests.benchmarks import bench_device
+from tests.benchmarks import bench_device, bench_trees
 
 
 def test_the_gpu_benchmarks_run_in_miniature_on_the_cpu(capsys):
     bench_device.gathering(None, "cpu", rows=(2,), width=64)
     bench_device.masks(None, "cpu", width=256)
     assert "create_block_mask" in capsys.readouterr().out
+
+
+def test_the_tree_benchmarks_run_in_miniature(capsys):
+    bench_trees.finding(None, documents=800)
+    bench_trees.computed(None, documents=80, max_length=1024)
+    assert capsys.readouterr().out.count("by content") == 3
 
 
 def test_the_training_benchmarks_run_in_miniature(capsys):
