@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.compatibility.released_guides import RELEASED, TODAY, blocks_by_page, up_to_the_last_change
+from tests.fast.chats.stock import chat, tokenizer_for
 from tests.helpers import ROOT, run_ranks, write_jsonl
 from tests.models import byte_tokenizer, llama, picture, vision_pair
 
@@ -34,6 +35,12 @@ def reader(tmp_path, monkeypatch):
         for n in range(1, 50)
     ]
     write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages} for messages in chats])
+    tokenizer_for("qwen3").save_pretrained("my-reasoning-model")
+    turns = [
+        own | {"reasoning_content": "Hm"} if at % 2 else own
+        for at, own in enumerate(chat("Hi", "Yo", "So?", "Bye"))
+    ]
+    write_jsonl(tmp_path / "agent.jsonl", [{"messages": turns}] * 12)
     write_jsonl(tmp_path / "held_out.jsonl", [{"messages": messages} for messages in chats[:3]])
     write_jsonl(
         tmp_path / "pairs.jsonl",

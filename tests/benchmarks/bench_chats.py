@@ -85,4 +85,32 @@ def turns(arguments, total=12_000):
         cost(name, *best_times(*timed, rounds=2), at_most=None if options else 1.25)
 
 
-BENCHMARKS = [preparation, turns]
+def trees(arguments, count=100, turns=24):
+    """data.tokenize on chats under Qwen3's template, against SFTTrainer's preparation of one record an answer."""
+    tokenizer = load()
+    tokenizer.chat_template = (TEMPLATES / "qwen3.jinja").read_text()
+    chats = conversations(tokenizer, count, turns)
+    for chat in chats:
+        for question, answer in zip(chat["messages"][::2], chat["messages"][1::2]):
+            answer["content"] = f"<think>\n{question['content']}\n</think>\n\n{answer['content']}"
+    records = datasets.Dataset.from_list(
+        [
+            {"prompt": chat["messages"][:number], "completion": chat["messages"][number : number + 1]}
+            for chat in chats
+            for number in range(1, turns, 2)
+        ]
+    )
+    dataset, model = datasets.Dataset.from_list(chats), llama(vocab_size=len(tokenizer))
+    config = trl.SFTConfig(tempfile.gettempdir(), max_length=None, use_cpu=True, bf16=False)
+
+    def ours():
+        return data.tokenize(dataset, tokenizer)
+
+    def theirs():
+        return trl.SFTTrainer(model, config, train_dataset=records, processing_class=tokenizer).train_dataset
+
+    assert ours()["input_ids"].to_pylist() == list(theirs()["input_ids"])
+    speedup(f"{count:,} reasoning chats of {turns} turns", *best_times(ours, theirs, rounds=2), at_least=2)
+
+
+BENCHMARKS = [preparation, turns, trees]
