@@ -110,6 +110,6 @@ def _show(report: JsonObject) -> None:
             say(f"\n  With use_sharing, on {pairs:,} examples:")
             show_table(["Positions", "Tokens", "Tokens computed"], [counts])
     if groups:
-        say(f"\n  As trees, on {repetition['documents']:,} documents:")
+        say("\n  As trees:")
         show_table(["Tokens", "Distinct tokens"], [[repetition["tokens"], repetition["distinct_tokens"]]])
     say(f"\n{report['recommendation']}")

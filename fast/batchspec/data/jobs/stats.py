@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
@@ -27,7 +26,7 @@ PERCENTILES = (1, 10, 25, 50, 75, 90, 95, 99)
 _WORTH_PACKING = 1.1
 _MUCH_CUT = 0.01
 _SHARED_PAIRS = 2**14
-_GROUPED_TOKENS, _UNGROUPED_TOKENS = 2**24, 2**21
+_UNGROUPED_TOKENS = 2**24
 _WORTH_SHARING = 1.5
 _FOR_LONG_CHATS = (
     " Longer chats would end in the middle of a turn: --cut-turns split keeps each exchange whole and leaves out "
@@ -59,7 +58,7 @@ class Repetition(TypedDict):
     """How many tokens of some documents are distinct, if those that they begin with count once.
 
     Attributes:
-        groups: The values of ``prefix_group`` in the whole corpus, or 0 if it has none.
+        groups: The values of ``prefix_group``, or 0 if the corpus has no such column.
     """
 
     groups: int
@@ -272,26 +271,19 @@ def corpus_stats(job: Job, packings: Sequence[PackingOptions], batch_size: int) 
 
 
 def _measure_repetition(store: TokenStore, lengths: Ints) -> Repetition:
-    """Within groups that are picked at random. Without groups, among the first documents."""
+    """Within each group, as ``use_packing`` shares by default. Without groups, among the first documents."""
     if "prefix_group" in store.present_columns():
-        _, groups = np.unique(store.read_column("prefix_group"), return_inverse=True)
-        count = int(groups.max()) + 1
-        places = permutation(count, 0)[groups]
-        order = np.argsort(places, kind="stable")
-        last = order[min(len(order) - 1, int(np.searchsorted(np.cumsum(lengths[order]), _GROUPED_TOKENS)))]
-        order = order[places[order] <= places[last]]
-        trees = np.split(order, np.flatnonzero(np.diff(places[order])) + 1)
+        groups, trees = len(set(store.read_column("prefix_group"))), store.trees()
     else:
-        count, trees = 0, [np.flatnonzero(np.cumsum(lengths) <= _UNGROUPED_TOKENS)]
-    repetition: Repetition = {"groups": count, "documents": 0, "tokens": 0, "distinct_tokens": 0}
-    for documents in trees:
-        ids = chain.from_iterable(store.read_value("input_ids", own) for own in documents.tolist())
-        tokens = np.fromiter(ids, np.int64)
-        tree = plan_prefixes(tokens, np.zeros_like(tokens), offsets_of(lengths[documents]))
-        repetition["documents"] += len(documents)
-        repetition["tokens"] += len(tokens)
-        repetition["distinct_tokens"] += int(tree.lengths.sum())
-    return repetition
+        count = max(1, int(np.searchsorted(np.cumsum(lengths), _UNGROUPED_TOKENS)))
+        groups, trees = 0, store.take_examples(np.arange(count)).trees(share=True)
+    tokens = int(trees.lengths.sum())
+    return {
+        "groups": groups,
+        "documents": len(trees.lengths),
+        "tokens": tokens,
+        "distinct_tokens": tokens - int(trees.shared.sum()),
+    }
 
 
 def _recommend_sharing(repetition: Repetition) -> str:
