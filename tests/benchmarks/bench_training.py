@@ -66,13 +66,18 @@ def documents(lengths, sizes):
     return datasets.Dataset(pa.table({"input_ids": ids, "labels": ids}))
 
 
-def sft(sizes, dataset, **settings):
+def sft(sizes, dataset, model=None, **settings):
     """An SFTTrainer with TRL's defaults, but for gradient checkpointing, which would only scale every figure."""
     gc.collect()
     settings = {"max_length": None, "gradient_checkpointing": False, **COMMON, **settings}
     config = trl.SFTConfig(tempfile.gettempdir(), **settings)
     return quiet(
-        trl.SFTTrainer(llama(sizes), config, train_dataset=dataset, processing_class=byte_tokenizer())
+        trl.SFTTrainer(
+            model() if model else llama(sizes),
+            config,
+            train_dataset=dataset,
+            processing_class=byte_tokenizer(),
+        )
     )
 
 

@@ -32,6 +32,7 @@ from tests.train.runs import (
 from tests.train.trainers.test_sft_trainer import LAYOUTS, build, outcome
 from tests.train.trainers.test_short_steps import check_an_epoch
 from tests.train.trainers.test_streamed_runs import stream, streamed_run
+from tests.train.trainers.test_trees import WEIGHTED_FOREST, flat_step, tree_step
 
 KINDS = ["Trainer", "SFTTrainer"]
 BESIDE_TRL = ["padded", "padding-free", "bfd"]
@@ -166,6 +167,11 @@ def test_a_short_step_in_which_a_rank_has_no_row_equals_the_unpacked(results, ki
     assert_close(results[f"short {kind}"], unpacked_step(ONE_ROW))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_packed_trees_equal_their_flat_documents(results, kind):
+    assert_close(results[f"trees {kind}"], flat_step(llama(), WEIGHTED_FOREST))
+
+
 def test_an_epoch_trains_each_target_once(results):
     assert results["epochs"]
 
@@ -196,6 +202,7 @@ if __name__ == "__main__":
     for name in KINDS:
         found[name] = one_step(name, path, 2, 2, eval_packing=name == "Trainer")
         found[f"weighted {name}"] = one_step(name, path, 2, 2, data=WEIGHTED, weighting="example")
+        found[f"trees {name}"] = tree_step(llama(), WEIGHTED_FOREST, name, size=1)[0]
         found[f"short {name}"] = one_step(name, path, 2, 2, data=ONE_ROW)
     found["epochs"], found["split"] = epochs_of_random_runs(), refusals_of_a_split_stream(path)
     found["stream"] = streamed_run(Path(path, "stream"), size=1)

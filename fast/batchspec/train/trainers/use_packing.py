@@ -1,53 +1,34 @@
 """Giving a trainer packed rows."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
-
-from accelerate.utils import gather_object
+from dataclasses import replace
+from typing import Any
 
 from batchspec.fast import (
-    Feed,
-    MixedSampler,
-    PackedSampler,
     SFTCollator,
-    StreamSampler,
-    TokenStore,
     VisionSFTCollator,
 )
-from batchspec.fast.datasets.windows import is_datasets_stream
-from batchspec.fast.feed.feed import ranks_disagree
-from batchspec.fast.feed.screening import ScreenedStore, screen_store
-from batchspec.fast.feed.streamed import ScreenedStream
 from batchspec.fast.planning.packer import packing_notices
-from batchspec.fast.planning.packing import refuse_overlong
-from batchspec.fast.vision.collators import MeasuredExamples
 from batchspec.spec import Ledger, OptionError
-from batchspec.spec.options.checks import check_choice
+from batchspec.spec.options.checks import check_choice, check_flag
 from batchspec.spec.options.collation import POLICIES, Policy, Weighting
 from batchspec.spec.options.mixing import StagedWeights
 from batchspec.spec.options.packing import Overlong, PackingOptions, TruncationMode, check_cut, named_cut
 from batchspec.spec.strategies import StrategyName
-from batchspec.spec.streams import WINDOW
 from batchspec.train.model.attention import AttentionChoice
 from batchspec.train.model.lengths import Extent
 from batchspec.train.trainers.collators import keeps_the_end, sampled_collator
 from batchspec.train.trainers.columns import (
-    JudgedStream,
-    TrainerData,
-    column_judge,
     evaluation_sets,
     is_stream,
-    require_length,
-    store_of,
-    without_spent_masks,
 )
-from batchspec.train.trainers.guard import ModelGuard
-from batchspec.train.trainers.mixtures import judge_mixture, note_unused_sources, sources_of
+from batchspec.train.trainers.feeds import BuiltFeed, FeedBuilder
+from batchspec.train.trainers.guard import CannotShare, ModelGuard
 from batchspec.train.trainers.overlong import LengthLimit
 from batchspec.train.trainers.overrides.attaching import attach
-from batchspec.train.trainers.overrides.setup import Evaluation, Setup, loading_options
-from batchspec.train.trainers.screening import judge_data, judge_sampled, screen_images
-from batchspec.train.trainers.takeover import AnyTrainer, Takeover, global_batch_size, sharding_of
+from batchspec.train.trainers.overrides.loss import ignores_weights
+from batchspec.train.trainers.overrides.setup import Evaluation, Setup
+from batchspec.train.trainers.screening import judge_data, judge_sampled
+from batchspec.train.trainers.takeover import AnyTrainer, Takeover, global_batch_size
 
 
 def use_packing(
@@ -66,6 +47,7 @@ def use_packing(
     weights: StagedWeights | None = None,
     max_passes: float | None = None,
     window: int | None = None,
+    share: bool | None = None,
 ) -> AnyTrainer:
     """Make a ``Trainer`` or an ``SFTTrainer`` train on packed rows of its data set, and return it.
 
@@ -89,6 +71,8 @@ def use_packing(
             dict of data sets by name, or one data set with a column ``source``.
         max_passes: As in `MixedSampler`.
         window: For a stream, as in `StreamSampler`.
+        share: By default, the documents of each ``prefix_group`` are packed as a tree, whose shared tokens are
+            computed once. True finds the trees by content, and False packs every document whole. The loss is the same.
     """
     takeover = Takeover(trainer, "use_packing", mixed=weights is not None)
     cut = _chosen_cut(takeover, named_cut(strategy, truncation_mode, overlong))
@@ -107,35 +91,30 @@ def use_packing(
 
     if (collator.options.segment_multiple or 1) > 1:
         packing = replace(packing, segment_multiple=collator.options.segment_multiple)
-    builder = _FeedBuilder(takeover, collator, packing, untrainable, balanced)
-    if weights is not None:
-        built = builder.of_sources(weights, max_passes)
-    elif is_stream(trainer.train_dataset) and isinstance(collator, SFTCollator):
-        built = builder.of_stream(cut, window)
-    else:
-        built = builder.of_data_set()
-    check_cut(built.foreseen, max_length, cut)
-    for notice in packing_notices(built.foreseen, packing, may_divide=isinstance(collator, SFTCollator)):
-        takeover.notice(f"{notice} The log has the counts.")
+    share = _may_share(takeover, share, collator, packing, attention)
+    builder = FeedBuilder(takeover, collator, packing, untrainable, balanced, share)
 
-    rows_in_one = 1
-    if collator.options.padding_free:
-        rows_in_one = max(trainer.args.per_device_train_batch_size, trainer.args.per_device_eval_batch_size)
-    setup = Setup(
-        feed=built.feed,
-        collator=collator,
-        evaluation=_evaluation(takeover, collator, packing, packed),
-        guard=ModelGuard(attention, Extent(packing.max_length, packing.max_length * rows_in_one)),
-        settings={
-            "call": takeover.call,
-            "max_length": packing.max_length,
-            "global batch, in rows": global_batch_size(trainer),
-        },
-        examples=built.examples,
-        screened=built.screened,
-        mixed=takeover.mixed,
-    )
-    setup.guard.check_if_ready(trainer)
+    def set_up(builder: FeedBuilder) -> tuple[Setup, Ledger]:
+        if weights is not None:
+            built = builder.of_sources(weights, max_passes)
+        elif is_stream(trainer.train_dataset) and isinstance(collator, SFTCollator):
+            built = builder.of_stream(cut, window)
+        else:
+            built = builder.of_data_set()
+        check_cut(built.foreseen, max_length, cut)
+        return _checked_setup(builder, built, packed, attention), built.foreseen
+
+    try:
+        setup, foreseen = set_up(builder)
+    except CannotShare as refusal:
+        if share:
+            raise
+        takeover.notice(
+            f"{refusal.finding} Each document is computed whole, which is slower and trains the same."
+        )
+        setup, foreseen = set_up(replace(builder, share=False))
+    for notice in packing_notices(foreseen, packing, may_divide=isinstance(collator, SFTCollator)):
+        takeover.notice(f"{notice} The log has the counts.")
     if isinstance(collator, VisionSFTCollator) and trainer.args.ddp_find_unused_parameters is None:
         trainer.args.ddp_find_unused_parameters = True  # A row of text alone leaves the vision tower unused.
     attach(takeover, setup)
@@ -155,128 +134,62 @@ def _chosen_cut(takeover: Takeover, named: dict[str, Any]) -> dict[str, Any]:
     return configured | named
 
 
-def _evaluation(
-    takeover: Takeover, collator: SFTCollator | VisionSFTCollator, packing: PackingOptions, packed: bool
-) -> Evaluation:
-    limit = LengthLimit(packing, collator) if packing.truncates else None
-    for dataset in evaluation_sets(takeover.trainer):  # Now, and not after hours of training.
+def _may_share(
+    takeover: Takeover,
+    share: bool | None,
+    collator: SFTCollator | VisionSFTCollator,
+    packing: PackingOptions,
+    attention: AttentionChoice,
+) -> bool | None:
+    """`share`, or False if it was left to batchspec and something else that the user chose rules trees out."""
+    if share is not None and not check_flag("share", share, "SHARE-4"):
+        return False
+    obstacles = {
+        "attention='model'": attention == "model",
+        "images": isinstance(collator, VisionSFTCollator),
+        "a stream": is_stream(takeover.trainer.train_dataset),
+        "strategy='wrapped'": packing.strategy == "wrapped",
+        "the collator's segment_multiple": packing.segment_multiple is not None,
+        "the collator's extra_columns": bool(collator.options.extra_columns),
+        "a loss of your own that does not apply loss_weights": ignores_weights(takeover.trainer),
+    }
+    present = [obstacle for obstacle, is_present in obstacles.items() if is_present]
+    if present and share:
+        raise OptionError(f"share=True does not go with {present[0]}. Leave one of them out.", "SHARE-6")
+    return False if present else share
+
+
+def _checked_setup(builder: FeedBuilder, built: BuiltFeed, packed: bool, attention: AttentionChoice) -> Setup:
+    """The last of the call's refusals come from here: those of the evaluation sets, and then of the model."""
+    takeover, trainer, packing = builder.takeover, builder.takeover.trainer, builder.packing
+    collator, trees = built.feed.collator, getattr(built.feed.sampler, "serves_trees", False)
+    limit = LengthLimit(packing, builder.collator) if packing.truncates else None
+    for dataset in evaluation_sets(trainer):  # Now, and not after hours of training.
         if limit is not None and not is_stream(dataset):
-            limit.apply(takeover.trainer, dataset, "evaluation", takeover.notice)
+            limit.apply(trainer, dataset, "evaluation", takeover.notice)
+    evaluation = Evaluation(
+        builder.collator.with_options(), packing, packed, limit, builder.share if trees else False
+    )
     if isinstance(collator, VisionSFTCollator):  # Padded, since packing would run the processor twice.
-        return Evaluation(collator.with_options(), limit=limit)
-    return Evaluation(collator.with_options(), packing, packed, limit)
+        evaluation = Evaluation(collator.with_options(), limit=limit)
 
-
-class _BuiltFeed(NamedTuple):
-    """A feed, and what is known of its data.
-
-    Attributes:
-        feed: The training batches.
-        examples: What tells this run's data from another's.
-        screened: The counts of the examples that were judged before the feed got them.
-        foreseen: The counts of all that can be known at the call.
-    """
-
-    feed: Feed
-    examples: TrainerData
-    screened: Ledger
-    foreseen: Ledger
-
-
-@dataclass(frozen=True)
-class _FeedBuilder:
-    """Turns a trainer's settings and its kind of training set into a feed."""
-
-    takeover: Takeover
-    collator: SFTCollator | VisionSFTCollator
-    packing: PackingOptions
-    untrainable: Policy
-    balanced: bool
-
-    def of_data_set(self) -> _BuiltFeed:
-        trainer = self.takeover.trainer
-        examples = require_length(trainer.train_dataset)
-        store: TokenStore | MeasuredExamples
-        if isinstance(self.collator, VisionSFTCollator):
-            store, screened = screen_images(examples, self.collator, self.packing, self.untrainable)
-        else:
-            store, screened = self._screen(store_of(trainer, examples), "the training set")
-            examples = store
-        sampler = PackedSampler(
-            store.lengths,
-            segment_multiple=self.packing.segment_multiple,
-            images=getattr(store, "images", None),
-            balanced=self.balanced,
-            drop_last=trainer.args.dataloader_drop_last,
-            **self._sampling(),
-            **self._cut(),
-        )
-        return _BuiltFeed(self._feed(store, sampler), examples, screened, sampler.ledger + screened)
-
-    def of_sources(self, weights: StagedWeights, max_passes: float | None) -> _BuiltFeed:
-        trainer = self.takeover.trainer
-        judge_mixture(trainer, self.collator, self.balanced)
-        sources = {
-            name: self._screen(store, f"source {name!r}") for name, store in sources_of(trainer).items()
-        }
-        lengths = {name: source.store.lengths for name, source in sources.items()}
-        sampler = MixedSampler(
-            lengths,
-            weights,
-            steps=trainer.args.max_steps,
-            max_passes=max_passes,
-            **self._sampling(),
-            **self._cut(),
-        )
-        note_unused_sources(self.takeover, sampler)
-        store = TokenStore.concatenate([source.store for source in sources.values()])
-        screened = sum((source.ledger for source in sources.values()), Ledger())
-        return _BuiltFeed(self._feed(store, sampler), store, screened, sampler.ledger + screened)
-
-    def of_stream(self, cut: dict[str, Any], window: int | None) -> _BuiltFeed:
-        trainer = self.takeover.trainer
-        if self.balanced:
-            raise OptionError(
-                "balanced needs every length first, so it does not go with a stream. Leave it out."
-            )
-        sampler = StreamSampler(
-            segment_multiple=self.packing.segment_multiple,
-            drop_last=trainer.args.dataloader_drop_last,
-            window=WINDOW if window is None else window,
-            **self._sampling(),
-            **cut,
-        )
-        examples: Any = without_spent_masks(trainer, trainer.train_dataset)
-        foreseen = Ledger()
-        if is_datasets_stream(
-            examples
-        ):  # It can start again, so its first step shows its faults at the call.
-            trial = Feed(ScreenedStream(examples, self.untrainable), sampler, self.collator)
-            next(trial.uncounted_steps())
-            if any(state != trial.state_dict() for state in gather_object([trial.state_dict()])):
-                raise ranks_disagree()
-            foreseen = trial.ledger
-        else:
-            examples = JudgedStream(examples, column_judge(trainer, self.collator))
-        return _BuiltFeed(
-            self._feed(ScreenedStream(examples, self.untrainable), sampler), examples, Ledger(), foreseen
-        )
-
-    def _screen(self, store: TokenStore, where: str) -> ScreenedStore:
-        refuse_overlong([store.lengths], self.packing, where=where)
-        collator = cast(SFTCollator, self.collator.with_options())
-        collator.gather_rows(store, [[]])  # Any batch checks the columns of the whole store.
-        return screen_store(store, collator, self.packing, self.untrainable)
-
-    def _sampling(self) -> dict[str, Any]:
-        trainer = self.takeover.trainer
-        size = {"max_length": self.packing.max_length, "rows_per_step": global_batch_size(trainer)}
-        return {**size, "seed": self.takeover.seed, **sharding_of(trainer)}
-
-    def _cut(self) -> dict[str, Any]:
-        """All three are named to the sampler, since the call judges the cut together with the screening."""
-        return named_cut(self.packing.strategy, self.packing.truncation_mode, self.packing.overlong)
-
-    def _feed(self, data: Any, sampler: PackedSampler | MixedSampler | StreamSampler) -> Feed:
-        trainer = self.takeover.trainer
-        return Feed(data, sampler, self.collator, device=trainer.args.device, **loading_options(trainer))
+    extent = Extent.of_rows(packing.max_length)
+    if collator.options.padding_free:
+        rows = max(trainer.args.per_device_train_batch_size, trainer.args.per_device_eval_batch_size)
+        extent = Extent(packing.max_length, packing.max_length * rows)
+    guard = ModelGuard(attention, extent, trees)
+    guard.check_if_ready(trainer)
+    return Setup(
+        feed=built.feed,
+        collator=collator,
+        evaluation=evaluation,
+        guard=guard,
+        settings={
+            "call": takeover.call,
+            "max_length": packing.max_length,
+            "global batch, in rows": global_batch_size(trainer),
+        },
+        examples=built.examples,
+        screened=built.screened,
+        mixed=takeover.mixed,
+    )

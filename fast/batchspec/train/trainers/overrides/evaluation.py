@@ -10,15 +10,15 @@ import torch
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
-from batchspec.fast import TokenStore
+from batchspec.fast import PackedSampler, TokenStore
 from batchspec.fast.collation.collator import Collator
-from batchspec.fast.core.rows import one_piece_each
+from batchspec.fast.core.rows import join_rows, one_piece_each
 from batchspec.fast.feed.evaluation import REAL_ROWS, IndexedBatches, Shares, StreamedBatches, gather_padded
 from batchspec.fast.feed.targets import total_weight
 from batchspec.fast.planning.packing import plan_rows
 from batchspec.fast.vision.collators import VisionCollator
 from batchspec.spec import BatchSpecWarning
-from batchspec.spec.options.packing import PackingOptions
+from batchspec.spec.options.packing import PackingOptions, named_cut
 from batchspec.spec.shapes import Batch, Indexed
 from batchspec.train.trainers.columns import (
     SOURCE,
@@ -105,11 +105,19 @@ class EvaluationOverrides(LossOverrides, LogOverrides):
         self, store: TokenStore, collator: Collator, packing: PackingOptions
     ) -> DataLoader[Batch]:
         """Every piece of the data once, packed or one in each row. Both give the same loss."""
-        plan = plan_rows(store.lengths, packing)
-        if self.batchspec_setup.evaluation.packed:
-            loader = self._loader_of(plan, partial(collator.gather_rows, store))
+        evaluation = self.batchspec_setup.evaluation
+        if evaluation.packed:
+            cut = named_cut(packing.strategy, packing.truncation_mode, packing.overlong)
+            trees, multiple = store.trees(evaluation.share), packing.segment_multiple
+            rows = PackedSampler(
+                trees, packing.max_length, 1, segment_multiple=multiple, evaluation=True, **cut
+            )
+            if rows.serves_trees:
+                collator = collator.with_options(share_ledger=True, segment_multiple=None)
+            loader = self._loader_of(range(len(rows)), partial(_collate_rows, collator, store, rows))
         else:  # One piece in each row needs no boundaries, so this suits any model.
             padding = collator.with_options(padding_free=False, segment_multiple=None)
+            plan = plan_rows(store.lengths, packing)
             pieces = one_piece_each(plan.documents, plan.starts, plan.lengths)
             loader = self._loader_of(pieces, partial(gather_padded, padding, store))
         loader.batchspec_examples = len(store)
@@ -184,6 +192,10 @@ class EvaluationOverrides(LossOverrides, LogOverrides):
         finally:
             self._totals, self.is_evaluating = None, False
             self.args.average_tokens_across_devices, self.gather_function = across, gather
+
+
+def _collate_rows(collator: Collator, store: TokenStore, rows: PackedSampler, numbers: range) -> Batch:
+    return collator.gather_rows(store, join_rows([rows.step(number) for number in numbers]))
 
 
 def _collate_examples(collator: Collator | VisionCollator, examples: Indexed, indices: range) -> Batch:

@@ -131,12 +131,19 @@ def judge_loss(trainer: Trainer, weighted: bool, shifted: bool) -> None:
                 "compute_loss_func cannot see the shift_labels of next_token=True. Leave one of the two out.",
                 "DD-11",
             )
-    if weighted and not is_stock(trainer.compute_loss) and not _reads_weights(trainer):
+    if weighted and ignores_weights(trainer):
         raise OptionError(
             "the batches have loss_weights, and your own compute_loss never names them, so they would be ignored. "
             "Multiply each target's loss by inputs['loss_weights'] there, or train without weights.",
             "COLL-19",
         )
+
+
+def ignores_weights(trainer: Trainer) -> bool:
+    """Whether a loss of the user's own would leave ``loss_weights`` out."""
+    return _has_users_function(trainer) or (
+        not is_stock(trainer.compute_loss) and not _reads_weights(trainer)
+    )
 
 
 def _reads_weights(trainer: Trainer) -> bool:

@@ -27,6 +27,7 @@ class Evaluation:
         packing: How the samplers' data is cut into pieces. None under `use_collator`.
         packed: Whether those pieces are packed, or each has a row.
         limit: What accounts for long examples. None where they are divided or only cut by the collator.
+        share: Which trees are packed, as in `use_packing`.
         of_pairs: Whether the trainer keeps its own loaders and its own loop.
     """
 
@@ -34,6 +35,7 @@ class Evaluation:
     packing: PackingOptions | None = None
     packed: bool = False
     limit: LengthLimit | None = None
+    share: bool | None = False
     of_pairs: bool = False
 
 

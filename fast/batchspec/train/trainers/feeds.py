@@ -1,0 +1,158 @@
+"""Turning a trainer's settings and its training set into a feed of packed rows."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+from accelerate.utils import gather_object
+
+from batchspec.fast import (
+    Feed,
+    MixedSampler,
+    PackedSampler,
+    SFTCollator,
+    StreamSampler,
+    TokenStore,
+    VisionSFTCollator,
+)
+from batchspec.fast.datasets.windows import is_datasets_stream
+from batchspec.fast.feed.feed import ranks_disagree
+from batchspec.fast.feed.screening import ScreenedStore, screen_store
+from batchspec.fast.feed.streamed import ScreenedStream
+from batchspec.fast.planning.packing import refuse_overlong
+from batchspec.fast.vision.collators import MeasuredExamples
+from batchspec.spec import Ledger, OptionError
+from batchspec.spec.options.collation import Policy
+from batchspec.spec.options.mixing import StagedWeights
+from batchspec.spec.options.packing import PackingOptions, named_cut
+from batchspec.spec.streams import WINDOW
+from batchspec.train.trainers.columns import (
+    JudgedStream,
+    TrainerData,
+    column_judge,
+    require_length,
+    store_of,
+    without_spent_masks,
+)
+from batchspec.train.trainers.mixtures import judge_mixture, note_unused_sources, sources_of
+from batchspec.train.trainers.overrides.setup import loading_options
+from batchspec.train.trainers.screening import screen_images
+from batchspec.train.trainers.takeover import Takeover, global_batch_size, sharding_of
+
+
+class BuiltFeed(NamedTuple):
+    """A feed, and what is known of its data.
+
+    Attributes:
+        feed: The training batches.
+        examples: What tells this run's data from another's.
+        screened: The counts of the examples that were judged before the feed got them.
+        foreseen: The counts of all that can be known at the call.
+    """
+
+    feed: Feed
+    examples: TrainerData
+    screened: Ledger
+    foreseen: Ledger
+
+
+@dataclass(frozen=True)
+class FeedBuilder:
+    """Turns a trainer's settings and its kind of training set into a feed."""
+
+    takeover: Takeover
+    collator: SFTCollator | VisionSFTCollator
+    packing: PackingOptions
+    untrainable: Policy
+    balanced: bool
+    share: bool | None
+
+    def of_data_set(self) -> BuiltFeed:
+        trainer = self.takeover.trainer
+        examples = require_length(trainer.train_dataset)
+        store: TokenStore | MeasuredExamples
+        if isinstance(self.collator, VisionSFTCollator):
+            store, screened = screen_images(examples, self.collator, self.packing, self.untrainable)
+        else:
+            store, screened = self._screen(store_of(trainer, examples), "the training set")
+            examples = store
+        sampler = PackedSampler(
+            store.trees(self.share) if isinstance(store, TokenStore) else store.lengths,
+            segment_multiple=self.packing.segment_multiple,
+            images=getattr(store, "images", None),
+            balanced=self.balanced,
+            drop_last=trainer.args.dataloader_drop_last,
+            **self._sampling(),
+            **self._cut(),
+        )
+        return BuiltFeed(self._feed(store, sampler), examples, screened, sampler.ledger + screened)
+
+    def of_sources(self, weights: StagedWeights, max_passes: float | None) -> BuiltFeed:
+        trainer = self.takeover.trainer
+        judge_mixture(trainer, self.collator, self.balanced)
+        sources = {
+            name: self._screen(store, f"source {name!r}") for name, store in sources_of(trainer).items()
+        }
+        lengths = {name: source.store.trees(self.share) for name, source in sources.items()}
+        sampler = MixedSampler(
+            lengths,
+            weights,
+            steps=trainer.args.max_steps,
+            max_passes=max_passes,
+            **self._sampling(),
+            **self._cut(),
+        )
+        note_unused_sources(self.takeover, sampler)
+        store = TokenStore.concatenate([source.store for source in sources.values()])
+        screened = sum((source.ledger for source in sources.values()), Ledger())
+        return BuiltFeed(self._feed(store, sampler), store, screened, sampler.ledger + screened)
+
+    def of_stream(self, cut: dict[str, Any], window: int | None) -> BuiltFeed:
+        trainer = self.takeover.trainer
+        if self.balanced:
+            raise OptionError(
+                "balanced needs every length first, so it does not go with a stream. Leave it out."
+            )
+        sampler = StreamSampler(
+            segment_multiple=self.packing.segment_multiple,
+            drop_last=trainer.args.dataloader_drop_last,
+            window=WINDOW if window is None else window,
+            **self._sampling(),
+            **cut,
+        )
+        examples: Any = without_spent_masks(trainer, trainer.train_dataset)
+        foreseen = Ledger()
+        if is_datasets_stream(
+            examples
+        ):  # It can start again, so its first step shows its faults at the call.
+            trial = Feed(ScreenedStream(examples, self.untrainable), sampler, self.collator)
+            next(trial.uncounted_steps())
+            if any(state != trial.state_dict() for state in gather_object([trial.state_dict()])):
+                raise ranks_disagree()
+            foreseen = trial.ledger
+        else:
+            examples = JudgedStream(examples, column_judge(trainer, self.collator))
+        return BuiltFeed(
+            self._feed(ScreenedStream(examples, self.untrainable), sampler), examples, Ledger(), foreseen
+        )
+
+    def _screen(self, store: TokenStore, where: str) -> ScreenedStore:
+        refuse_overlong([store.lengths], self.packing, where=where)
+        collator = cast(SFTCollator, self.collator.with_options())
+        collator.gather_rows(store, [[]])  # Any batch checks the columns of the whole store.
+        return screen_store(store, collator, self.packing, self.untrainable)
+
+    def _sampling(self) -> dict[str, Any]:
+        trainer = self.takeover.trainer
+        size = {"max_length": self.packing.max_length, "rows_per_step": global_batch_size(trainer)}
+        return {**size, "seed": self.takeover.seed, **sharding_of(trainer)}
+
+    def _cut(self) -> dict[str, Any]:
+        """All three are named to the sampler, since the call judges the cut together with the screening."""
+        return named_cut(self.packing.strategy, self.packing.truncation_mode, self.packing.overlong)
+
+    def _feed(self, data: Any, sampler: PackedSampler | MixedSampler | StreamSampler) -> Feed:
+        trainer = self.takeover.trainer
+        collator = self.collator
+        if getattr(sampler, "serves_trees", False):  # A router finds their padding in another way.
+            collator = collator.with_options(segment_multiple=None)
+        return Feed(data, sampler, collator, device=trainer.args.device, **loading_options(trainer))
