@@ -1,4 +1,4 @@
-"""Training on packed trees, beside flat packed rows. It runs on a GPU if there is one, and smaller on the CPU if not."""
+"""Training on packed trees, beside flat packed rows. It runs on a GPU if there is one, and smaller if not."""
 
 import time
 from functools import partial
@@ -67,7 +67,7 @@ def one_epoch(trainer):
 
 
 def epochs(arguments, sizes=SIZES, row=16_384, runs=24 if GPU else 4, model=None, with_trl=True):
-    """An epoch over agent runs as packed trees, beside flat rows with attention by segment, and beside TRL's packing."""
+    """An epoch over agent runs as packed trees, beside flat rows with attention by segment and TRL's packing."""
     dataset = first_runs(arguments, row, runs, sizes.vocabulary if model is None else 2**31)
     settings = {"num_train_epochs": 1, "learning_rate": 0.0, "per_device_train_batch_size": 1}
     build = partial(sft, sizes, dataset, model=model, gradient_checkpointing=model is not None, **settings)

@@ -17,14 +17,16 @@ def test_the_tree_benchmarks_run_in_miniature(capsys):
 
 def test_the_training_benchmarks_run_in_miniature(capsys):
     pytest.importorskip("trl")
-    from tests.benchmarks import bench_sharing, bench_training
+    from tests.benchmarks import bench_sharing, bench_training, bench_tree_training
 
     sizes = bench_training.Sizes(64, 64, 1, 2, 300, (64, 256), 256, (256,), 2)
     bench_training.packing(None, sizes)
     bench_training.decomposition(None, sizes)
     bench_sharing.preferences(None, sizes)
     bench_sharing.groups(None, sizes)
+    bench_tree_training.epochs(None, sizes, row=1024, runs=1)
+    bench_tree_training.memory(None, sizes, row=1024)
     out = capsys.readouterr().out
-    assert out.count("against TRL's packing") == 2
+    assert out.count("against TRL's packing") == 3
     assert "nothing shared" in out
     assert "against concatenate-and-chunk" in out

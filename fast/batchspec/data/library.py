@@ -1,6 +1,7 @@
 """The reader and the tokenizing, as functions."""
 
 import os
+import re
 import tempfile
 import warnings
 import weakref
@@ -33,6 +34,9 @@ from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.shapes import Example
 
+_IDENTIFIER = re.compile(
+    r"(.*_)?(id|idx|index|uuid)", re.IGNORECASE
+)  # Nobody expects such a column in a batch.
 _BATCH_ROWS = 1024
 
 
@@ -113,6 +117,7 @@ def read(
 
 
 def _warn(notes: Notes, left_out: list[str], stacklevel: int = 3) -> None:
+    left_out = [name for name in left_out if not _IDENTIFIER.fullmatch(name)]
     columns = [f"Columns left out: {', '.join(map(repr, left_out))}."] if left_out else []
     for sentence in notes.sentences(but=DIVIDED) + columns:
         warnings.warn(sentence, BatchSpecWarning, stacklevel=stacklevel)
@@ -220,7 +225,11 @@ def _records(examples: Any) -> Iterator[Record]:
         yield from map(dict, examples)
         return
     for table in examples.select_columns(visible_columns(examples)).with_format("arrow").iter(1024):
-        for _, record in TableBlock(table, "the data", 0, 0).records():
-            if isinstance(record, BadRow):
-                raise InputError(f"{record}. Save the data set again.")
-            yield record
+        yield from records_of(table)
+
+
+def records_of(table: pa.Table) -> Iterator[Record]:
+    for _, record in TableBlock(table, "the data", 0, 0).records():
+        if isinstance(record, BadRow):
+            raise InputError(f"{record}. Save the data set again.")
+        yield record

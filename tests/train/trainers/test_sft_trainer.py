@@ -124,6 +124,25 @@ def test_assistant_only_loss_needs_no_marks_in_the_template(tmp_path, packing, s
     assert_close(outcome(ours), outcome(build(trl, tmp_path, CHATS, streamed, **fields)))
 
 
+@pytest.mark.parametrize("completion_only_loss", [None, False])
+@pytest.mark.parametrize("in_two_parts", [False, True])
+def test_chats_train_as_in_trl(tmp_path, in_two_parts, completion_only_loss):
+    rows = [{"prompt": chat["messages"][:1], "completion": chat["messages"][1:]} for chat in CHATS]
+    assert_equals_trl(
+        tmp_path, rows=rows if in_two_parts else CHATS, completion_only_loss=completion_only_loss
+    )
+
+
+def test_an_answer_that_is_flagged_late_in_the_data_is_no_target(tmp_path):
+    ask, answer = CHATS[0]["messages"]
+    rows = [
+        {"messages": [ask, answer | {"weight": int(number < 1100)}], "id": number} for number in range(1101)
+    ]
+    built = []
+    assert warnings_of(lambda: built.append(build(train, tmp_path, rows, max_length=None))) == []
+    assert [built[0].train_dataset[number]["labels"][-1] == -100 for number in (1099, 1100)] == [False, True]
+
+
 def test_the_keywords_of_use_packing_mix_chats_by_source(tmp_path):
     rows = [chat | {"source": "ab"[number % 2]} for number, chat in enumerate(CHATS)]
     fields = {"assistant_only_loss": True, "packing": True, "max_length": 64, "logging_steps": 1}

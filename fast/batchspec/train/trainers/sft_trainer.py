@@ -9,10 +9,10 @@ import trl
 
 from batchspec.fast import SFTCollator, VisionSFTCollator
 from batchspec.fast.feed.screening import only_dropped
-from batchspec.spec import Ledger, OptionError
+from batchspec.spec import InputError, Ledger, OptionError
 from batchspec.spec.options.collation import Policy
 from batchspec.spec.streams import WINDOW
-from batchspec.train.trainers.answers import tokenize_answers
+from batchspec.train.trainers.chats import holds_chats, tokenize_chats
 from batchspec.train.trainers.collators import find_pad_token
 from batchspec.train.trainers.columns import (
     columns_of,
@@ -44,7 +44,8 @@ class SFTTrainer(OpenPreparation, trl.SFTTrainer):  # type: ignore[misc]
 
     It applies the configuration's ``max_length``, ``packing``, ``packing_strategy``, ``eval_packing``,
     ``padding_free`` and ``truncation_mode`` itself, and logs what they cut. Setting one of them chooses the cut.
-    ``assistant_only_loss`` works under any chat template.
+    Chats go through batchspec's reader, so ``assistant_only_loss`` works under any template, and every answer's
+    reasoning is trained on.
 
     Args:
         model: As in TRL, like every other argument of TRL's.
@@ -60,7 +61,7 @@ class SFTTrainer(OpenPreparation, trl.SFTTrainer):  # type: ignore[misc]
     def __init__(self, model: Any, args: Any = None, *arguments: Any, **options: Any) -> None:
         self.check_preparation()
         ours = {name: options.pop(name) for name in _KEYWORDS if name in options}
-        self._answers_only, self._mixed = getattr(args, "assistant_only_loss", False), "weights" in ours
+        self._answers_only = getattr(args, "assistant_only_loss", False)
         with _set_aside(args, APPLIED_BY_OUR_TRAINER | {"assistant_only_loss": False}):
             super().__init__(model, args, *arguments, **options)
         with _set_aside(self.args, APPLIED_BY_OUR_TRAINER) as configured:
@@ -68,12 +69,15 @@ class SFTTrainer(OpenPreparation, trl.SFTTrainer):  # type: ignore[misc]
             self._take_over(configured, ours)
 
     def prepare_dataset(self, dataset: Any, processor: Any, args: Any, formatting: Any, name: str) -> Any:
-        if self._answers_only:
-            if formatting is not None:
-                raise OptionError(
-                    "formatting_func makes plain text, which has no answers. Turn assistant_only_loss off."
-                )
-            return tokenize_answers(dataset, getattr(processor, "tokenizer", processor), args, self._mixed)
+        if formatting is None and holds_chats(dataset):
+            return tokenize_chats(
+                dataset, getattr(processor, "tokenizer", processor), args, self._answers_only
+            )
+        if self._answers_only and not {"labels", "assistant_masks"} & set(columns_of(dataset)):
+            raise InputError(
+                "assistant_only_loss needs chats, and no formatting_func or transform. Turn one of them off.",
+                "COLL-2",
+            )
         with _set_aside(args, {"max_length": None}):
             return super().prepare_dataset(dataset, processor, args, formatting, name)
 
