@@ -299,4 +299,4 @@ def test_ordinary_columns_beside_ids_make_no_fuss(tmp_path):
     path = write_jsonl(
         tmp_path / "a.jsonl", [IDS | {"id": 1, "token_type_ids": [0] * 4, "attention_mask": [1] * 4}]
     )
-    assert warnings_of(lambda: data.read(path)) == ["Columns left out: 'id'."]
+    assert warnings_of(lambda: data.read(path)) == []
