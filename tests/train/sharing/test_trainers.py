@@ -13,14 +13,14 @@ import transformers
 import trl
 
 from batchspec import fast, train
-from batchspec.fast.core.exiting import pause_at_exit
 from batchspec.spec import BatchSpecWarning, OptionError
 from tests.helpers import run_ranks, warnings_of
 from tests.models import byte_tokenizer
 from tests.train.families import tiny
 
-EXPERIMENTAL = {"ORPO": "orpo", "CPO": "cpo", "OnlineDPO": "online_dpo"}
+EXPERIMENTAL = {"ORPO": "orpo", "CPO": "cpo", "OnlineDPO": "online_dpo", "GKD": "gkd"}
 TRAINERS = ["DPO", "KTO", "Reward", "GRPO"]
+ROLLOUTS = ["GRPO", "RLOO"]
 PROMPTS = [f"Question {number}: {'why? ' * number}" for number in range(8)]
 COMMON = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
 COMMON |= {
@@ -38,7 +38,12 @@ def rows_for(name):
             {"prompt": prompt, "completion": "So. " * (n % 3 + 1), "label": n % 2 == 0}
             for n, prompt in enumerate(PROMPTS)
         ]
-    if name in ("GRPO", "OnlineDPO"):
+    if name == "GKD":
+        turns = [{"user": prompt, "assistant": "So. " * (n % 3 + 1)} for n, prompt in enumerate(PROMPTS)]
+        return [
+            {"messages": [{"role": role, "content": text} for role, text in own.items()]} for own in turns
+        ]
+    if name in (*ROLLOUTS, "OnlineDPO", "Distillation"):
         return [{"prompt": prompt} for prompt in PROMPTS]
     return [
         {"prompt": prompt, "chosen": "Because.", "rejected": "Be" + "e" * n}
@@ -57,16 +62,20 @@ def build(name, folder, lora=False, family="mistral", has_reference=True, **sett
     settings = {"per_device_train_batch_size": 2} | COMMON | settings
     if name == "Reward":
         model = tiny(family, auto=transformers.AutoModelForSequenceClassification, num_labels=1, **ids)
-    elif name == "GRPO":
+    elif name in ROLLOUTS:
         generation = {"eos_token_id": list(range(0, 300, 6))}  # So that the answers differ in length.
         settings = {
             "num_generations": 4,
+            "beta": 0.0,
             "max_completion_length": 8,
             "gradient_accumulation_steps": 2,
             "generation_kwargs": generation,
         } | settings
         settings["per_device_train_batch_size"] = 4
         parts["reward_funcs"] = reward
+    elif name in ("Distillation", "GKD"):
+        settings["max_new_tokens" if name == "GKD" else "max_completion_length"] = 8
+        parts["teacher_model"] = tiny(family, initializer_range=0.05, **ids)
     elif name == "OnlineDPO":
         tokenizer.padding_side = "left"
         settings |= {"max_new_tokens": 8}
@@ -122,10 +131,7 @@ def test_the_losses_are_the_stock_trainers(tmp_path, name, lora):
 def test_the_reference_model_shares_and_a_collator_fits_beside_it(tmp_path):
     trainer = train.use_sharing(build("DPO", tmp_path, max_length=None))
     train.use_collator(trainer, fast.PreferenceCollator(0))
-    rows = []
-    trainer.ref_model.get_input_embeddings().register_forward_hook(
-        lambda module, ids, output: rows.append(len(output))
-    )
+    rows = rows_seen_by(trainer.ref_model)
     assert_same(run(trainer), run(build("DPO", tmp_path, max_length=None)))
     assert rows == [1, 1, 1]
 
@@ -149,9 +155,56 @@ def test_a_batch_of_one_rollout_is_named(tmp_path):
         train.use_sharing(trainer)
 
 
-def test_a_prompts_rollouts_stay_together(tmp_path):
-    assert max(prompts_in_each_micro_batch(build("GRPO", tmp_path))) == 2
-    assert max(prompts_in_each_micro_batch(train.use_sharing(build("GRPO", tmp_path)))) == 1
+@pytest.mark.parametrize("name", ROLLOUTS)
+def test_a_prompts_rollouts_stay_together(tmp_path, name):
+    assert max(prompts_in_each_micro_batch(build(name, tmp_path))) == 2
+    assert max(prompts_in_each_micro_batch(train.use_sharing(build(name, tmp_path)))) == 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"steps_per_generation": 4, "num_iterations": 2, "max_steps": 4}])
+def test_rloo_has_the_stock_trainers_losses(tmp_path, settings):
+    assert_same(*both("RLOO", tmp_path, **settings)[:2])
+
+
+def rows_seen_by(model):
+    """The number of rows in each batch that reaches the model's layers."""
+    rows = []
+    model.get_input_embeddings().register_forward_hook(lambda module, ids, output: rows.append(len(output)))
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("Distillation", {}), ("GKD", {"lmbda": 0.0}), ("GKD", {"lmbda": 1.0})]
+)
+def test_the_teacher_shares(tmp_path, name, settings):
+    stock = run(build(name, tmp_path, **settings))
+    trainer = train.use_sharing(build(name, tmp_path, **settings))
+    rows = rows_seen_by(getattr(trainer, "teacher_model", None) or trainer.teacher_models[None])
+    assert_same(run(trainer), stock)
+    assert rows == [1, 1, 1]
+
+
+def test_each_of_several_teachers_shares(tmp_path):
+    def build_with_two():
+        teachers = {
+            name: tiny("mistral", initializer_range=spread) for name, spread in (("a", 0.05), ("b", 0.1))
+        }
+        rows = [{"prompt": prompt, "teacher_id": "ab"[n % 2]} for n, prompt in enumerate(PROMPTS)]
+        args = trl.DistillationConfig(
+            tmp_path, per_device_train_batch_size=8, max_completion_length=4, **COMMON
+        )
+        return trl.DistillationTrainer(
+            tiny("mistral"),
+            teacher_model=teachers,
+            args=args,
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=byte_tokenizer(),
+        )
+
+    stock, trainer = run(build_with_two()), train.use_sharing(build_with_two())
+    rows = list(map(rows_seen_by, trainer.teacher_models.values()))
+    assert_same(run(trainer), stock)
+    assert rows == [[1, 1, 1]] * 2
 
 
 @pytest.mark.parametrize(
@@ -219,4 +272,3 @@ if __name__ == "__main__":
     if torch.distributed.get_rank() == 1:
         torch.save(found, Path(sys.argv[1], "results.pt"))
     torch.distributed.barrier()
-    pause_at_exit()

@@ -1,14 +1,14 @@
-"""Keeping a prompt's rollouts in one micro-batch of GRPOTrainer, which shuffles them before it splits them."""
+"""Keeping a prompt's rollouts in one micro-batch. GRPOTrainer and RLOOTrainer shuffle them before they split them."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Trainer
 
 from batchspec.spec.shapes import Batch
-from batchspec.train.trainers.takeover import is_stock
+from batchspec.train.trainers.takeover import is_a, is_stock
+from batchspec.train.upstream.trl import take_rollouts
 
 _NUMBER = "batchspec_rollout"
 # These divide a sum over rollouts by a number that no micro-batch changes.
@@ -17,10 +17,11 @@ _SUMMED_LOSSES = ("dapo", "grpo", "dr_grpo", "cispo", "sapo", "vespo", "luspo")
 
 def why_order_matters(trainer: Trainer) -> str | None:
     """The setting under which a step's gradient depends on which rollouts share a micro-batch."""
-    if trainer.loss_type not in _SUMMED_LOSSES:
-        return f"loss_type={trainer.loss_type!r}"
-    if trainer.top_entropy_quantile < 1:
-        return "top_entropy_quantile"
+    if is_a(trainer, "GRPOTrainer"):  # RLOO has one loss, which is a mean over rollouts.
+        if trainer.loss_type not in _SUMMED_LOSSES:
+            return f"loss_type={trainer.loss_type!r}"
+        if trainer.top_entropy_quantile < 1:
+            return "top_entropy_quantile"
     for name in ("entropy_coef", "use_adaptive_entropy", "use_liger_kernel"):
         if getattr(trainer.args, name, None):
             return name
@@ -32,7 +33,7 @@ def why_order_matters(trainer: Trainer) -> str | None:
 
 
 class RolloutHooks(Trainer):  # type: ignore[misc]
-    """Goes before GRPOTrainer. A rollout moves only among the micro-batches of the optimizer steps that it was in."""
+    """Goes before the trainer. A rollout moves only among the micro-batches of the optimizer steps that it was in."""
 
     _buffered_inputs: list[Batch]
     _rollouts: Batch | None = None  # Only from their generation until they are regrouped.
@@ -45,7 +46,7 @@ class RolloutHooks(Trainer):  # type: ignore[misc]
 
     def _generate_and_score_completions(self, inputs: object) -> Batch:
         rollouts: Batch = super()._generate_and_score_completions(inputs)
-        if not self.model.training or "pixel_values" in rollouts:
+        if not self.model.training:
             return rollouts
         self._rollouts = rollouts  # A prompt's rollouts are still side by side.
         return rollouts | {_NUMBER: torch.arange(len(rollouts["advantages"]))}
@@ -65,11 +66,5 @@ class RolloutHooks(Trainer):  # type: ignore[misc]
         for indices in by_steps.values():
             numbers = torch.cat([self._buffered_inputs[index][_NUMBER] for index in indices]).sort().values
             for index, rows in zip(indices, numbers.chunk(len(indices))):
-                self._buffered_inputs[index] = {name: _take(value, rows) for name, value in rollouts.items()}
+                self._buffered_inputs[index] = take_rollouts(rollouts, rows)
         return self._buffered_inputs[current]
-
-
-def _take(value: Any, rows: Tensor) -> Any:
-    if isinstance(value, list):
-        return [value[row] for row in rows.tolist()]
-    return value[rows] if torch.is_tensor(value) and value.ndim > 0 else value

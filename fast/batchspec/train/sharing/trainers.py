@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
+from batchspec.fast.core.exiting import pause_at_exit
 from batchspec.spec import OptionError
 from batchspec.train.model.check.probes import Prober
 from batchspec.train.model.finding import Conditions, find_model, has_weights, is_sharded
@@ -40,8 +41,8 @@ def use_sharing(model_or_trainer: ModelOrTrainer) -> ModelOrTrainer:
 
     Args:
         model_or_trainer: A causal transformers model with any head, or a wrapper of one such as PEFT's. Or a trainer,
-            such as TRL's DPO, KTO, reward or GRPO trainer: then its reference model shares too, and its log shows what
-            was saved.
+            such as TRL's DPO, KTO, reward, GRPO, RLOO or distillation trainer: then its reference model and its
+            teachers share too, and its log shows what was saved.
 
     Raises:
         OptionError: If sharing would change the model's results. Everything is left as it was.
@@ -84,7 +85,7 @@ def _prove(prober: Prober) -> None:
 
 
 def _models_of(trainer: Trainer) -> list[torch.nn.Module]:
-    return [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
+    return [trainer.model, *trl.scoring_models(trainer)]
 
 
 def _share_in_trainer(trainer: Trainer) -> None:
@@ -100,6 +101,8 @@ def _share_in_trainer(trainer: Trainer) -> None:
         _name_differences(trainer, gates[0].notices)
         hooks = [SharingHooks, RolloutHooks] if _regroups(trainer, gates[0].notices) else [SharingHooks]
         trl.precompute_again(trainer)
+    if trainer.args.world_size > 1:
+        pause_at_exit()
     kind = type(trainer)
     trainer.__class__ = type(kind.__name__, (*hooks, kind), {"__module__": kind.__module__})
 
@@ -125,7 +128,7 @@ def _name_differences(trainer: Trainer, notices: SharingNotices) -> None:
 
 def _regroups(trainer: Trainer, notices: SharingNotices) -> bool:
     """Whether a prompt's rollouts are to be brought into one micro-batch."""
-    if not is_a(trainer, "GRPOTrainer"):
+    if not is_a(trainer, "GRPOTrainer", "RLOOTrainer"):
         return False
     if trainer.args.per_device_train_batch_size == 1:
         notices.say(

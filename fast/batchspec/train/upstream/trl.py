@@ -7,6 +7,7 @@ import torch
 from transformers import Trainer
 
 from batchspec.spec import OptionError
+from batchspec.spec.shapes import Batch
 from batchspec.train.upstream.checks import TRL
 
 
@@ -60,6 +61,36 @@ def check_rollout_names(trainer: Trainer) -> None:
         "_buffered_inputs",
         "_step",
     )
+    TRL.check(
+        "trl.trainer.utils:split_pixel_values_by_grid", "trl.trainer.utils:unsplit_pixel_values_by_grid"
+    )
+
+
+def take_rollouts(rollouts: Batch, rows: torch.Tensor) -> Batch:
+    """Some of the rollouts that a trainer has generated, each with its pictures, as a micro-batch."""
+
+    def take(value: Any) -> Any:
+        if isinstance(value, list):
+            return [value[row] for row in rows.tolist()]
+        return value[rows] if torch.is_tensor(value) and value.ndim > 0 else value
+
+    utilities = sys.modules["trl.trainer.utils"]
+    by_rollout = utilities.split_pixel_values_by_grid(rollouts)
+    taken: Batch = utilities.unsplit_pixel_values_by_grid(
+        {name: take(value) for name, value in by_rollout.items()}
+    )
+    return taken
+
+
+def scoring_models(trainer: Trainer) -> list[torch.nn.Module]:
+    """The reference model and the teachers of a trainer, which score the batches that its own model gets."""
+    if any(kind.__name__ == "DistillationTrainer" for kind in type(trainer).__mro__) and not hasattr(
+        trainer, "teacher_model"
+    ):
+        TRL.check_attributes(trainer, "teacher_models")
+    models = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
+    models += getattr(trainer, "teacher_models", {}).values()
+    return [model for model in models if model is not None and model is not trainer.model]
 
 
 _REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps", "ref_logps", "ref_KL_logps")
