@@ -14,6 +14,7 @@ TRANSFORMERS.check()  # The modules below cannot be imported with an older one.
 
 from batchspec.train.model.attention import check_model, use_attention  # noqa: E402
 from batchspec.train.model.check.isolation import Isolation  # noqa: E402
+from batchspec.train.model.pictures.packing import pack_images  # noqa: E402
 from batchspec.train.model.scoring import target_log_probs  # noqa: E402
 from batchspec.train.sharing.trainers import use_sharing  # noqa: E402
 from batchspec.train.trainers.use_collator import use_collator  # noqa: E402
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Isolation",
     "check_model",
+    "pack_images",
     "target_log_probs",
     "use_attention",
     "use_collator",

@@ -289,12 +289,13 @@ def test_packed_examples_get_the_logits_that_they_have_alone(family, form):
         collator.gather_rows(data, [[(4, 0, 3)]])
 
 
-def test_a_family_that_is_not_known_to_pack_is_refused(llava):
+def test_a_configuration_is_not_enough_for_other_models(llava):
     for config in (
         transformers.LlavaNextConfig(),
+        transformers.Qwen3_5Config(),
         transformers.LlavaConfig(text_config=transformers.BloomConfig()),
     ):
-        with pytest.raises(OptionError, match="VIS-6: packing is not known"):
+        with pytest.raises(OptionError, match="VIS-6: the configuration alone .* train.pack_images"):
             fast.VisionSFTCollator(llava, config=config)
     with pytest.raises(OptionError, match="config=model.config"):
         fast.VisionSFTCollator(llava).measure([])

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from batchspec.fast.core.rows import Rows, are_pieces, check_pieces, read_rows, 
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels.layout import NEEDED
 from batchspec.fast.storage.examples import Examples
-from batchspec.fast.vision.families import family_of
+from batchspec.fast.vision.packing import adapt, refuse_unless_right_as_loaded, require_config
 from batchspec.fast.vision.processing import TOKEN_TYPES, Processing, TokenColumns
 from batchspec.spec import InputError, Ledger, faults
 from batchspec.spec.columns import IGNORE
@@ -54,7 +54,7 @@ class VisionCollator(ABC):
 
     def __init__(self, processing: Processing, judge: Judge) -> None:
         judge.composer.options.check_vision()
-        self._processing, self._composer, self._judge = processing, judge.composer, judge
+        self.processing, self._composer, self._judge = processing, judge.composer, judge
 
     @abstractmethod
     def _tokenize(self, examples: Raw) -> tuple[list[TokenColumns], dict[str, Array], list[str]]:
@@ -73,7 +73,7 @@ class VisionCollator(ABC):
     def with_options(self, *, share_ledger: bool = False, **changes: object) -> Self:
         """A collator like this one, with some of those options changed. Its ledger is empty, or else this one's."""
         twin = copy.copy(self)
-        VisionCollator.__init__(twin, self._processing, self._judge.with_options(share_ledger, changes))
+        VisionCollator.__init__(twin, self.processing, self._judge.with_options(share_ledger, changes))
         return twin
 
     @abstractmethod
@@ -165,7 +165,8 @@ class VisionSFTCollator(VisionCollator):
         processor: A transformers processor.
         truncation_mode: With a `max_length`, only ``"keep_start"``.
         completion_only_loss: Of a prompt and a completion, train on the completion alone.
-        config: The model's configuration, to pack for it: see `measure`.
+        config: The model's configuration, to pack for it as it is loaded: see `measure`. That serves Llava, SmolVLM,
+            Gemma3 and Qwen's VL models. `train.pack_images` serves any model that passes its check.
         assistant_only_loss: Of ``messages``, train on the answers alone.
     """
 
@@ -197,7 +198,7 @@ class VisionSFTCollator(VisionCollator):
         self._assistant_only_loss = check_flag("assistant_only_loss", assistant_only_loss, "COLL-2")
         self._config = config
         if config is not None:
-            family_of(config)
+            refuse_unless_right_as_loaded(config)
 
     def __call__(self, examples: Iterable[Example]) -> Batch:
         """Make the batch of these examples."""
@@ -230,14 +231,12 @@ class VisionSFTCollator(VisionCollator):
         if assistant_only_loss is not None:
             self._assistant_only_loss = assistant_only_loss
         if chat_template is not None:
-            self._processing = Processing(self._processing.processor, chat_template)
+            self.processing = Processing(self.processing.processor, chat_template)
 
     def packing_for(self, config: "PreTrainedConfig") -> Self:
-        """A collator like this one, which can pack for a model."""
-        family_of(config)
-        twin = copy.copy(self)
-        twin._config = config  # noqa: SLF001
-        return twin
+        """A collator like this one, as if it had been given `config`."""
+        refuse_unless_right_as_loaded(config)
+        return pending_check(self, config)
 
     def measure(self, data: Indexed) -> "MeasuredExamples":
         """Run the processor over a data set once, for packing. It keeps no pixels.
@@ -245,7 +244,7 @@ class VisionSFTCollator(VisionCollator):
         Plan from the result's ``lengths`` and ``images``, and give it to `gather_rows` or to a ``DataLoader``.
         """
         check_screen(data, "keep")
-        family_of(self._config)
+        require_config(self._config)
         counts = np.zeros((2, len(data)), np.int64)
         for index in range(len(data)):
             with _reading(index):
@@ -255,7 +254,7 @@ class VisionSFTCollator(VisionCollator):
 
     def gather_rows(self, data: "MeasuredExamples", rows: AnyRows) -> Batch:
         """Make a packed batch of measured examples, in which each gets the logits that it has alone."""
-        adapt, rows = family_of(self._config), read_rows(rows)
+        config, rows = require_config(self._config), read_rows(rows)
         if not isinstance(data, MeasuredExamples):
             raise InputError("gather_rows takes the result of collator.measure(dataset).", "VIS-6")
         if not len(rows):
@@ -267,7 +266,7 @@ class VisionSFTCollator(VisionCollator):
             [(index, data[index]) for index in rows.documents.tolist()], rows
         )
         if not layout.verdicts[NEEDED].any():  # Otherwise the batch is refused next.
-            adapt(batch, rows, self._config)
+            adapt(batch, rows, config)
         return self._judge.accept(source, rows.documents, Draft(batch, layout))
 
     def _filler(self, data: "MeasuredExamples", count: int) -> Batch:
@@ -281,7 +280,7 @@ class VisionSFTCollator(VisionCollator):
         source, (batch, layout) = self._draft([(index, data[index])], rows)
         if layout.verdicts[NEEDED].any():
             raise faults.image_cut(index, layout.verdicts[NEEDED, 0])
-        family_of(self._config)(batch, rows, self._config)
+        adapt(batch, rows, self._config)
         batch["labels"][:] = IGNORE
         if "loss_weights" in batch:
             batch["loss_weights"][:] = 0
@@ -291,33 +290,43 @@ class VisionSFTCollator(VisionCollator):
 
     def _tokenize(self, examples: Raw) -> tuple[list[TokenColumns], dict[str, Array], list[str]]:
         rendered = [
-            self._processing.render(
+            self.processing.render(
                 index, example, "document", self._assistant_only_loss, self._completion_only_loss
             )
             for index, example in examples
         ]
-        tokenized, images = self._processing.process(rendered)
+        tokenized, images = self.processing.process(rendered)
         types = [name for name in TOKEN_TYPES if name in tokenized[0]]
         for example, text, (_, raw) in zip(tokenized, rendered, examples):
-            completion = self._processing.encode("".join(text.completions))
-            targets = self._processing.targets(text, example["input_ids"])
+            completion = self.processing.encode("".join(text.completions))
+            targets = self.processing.targets(text, example["input_ids"])
             if text.completions and self._completion_only_loss:
                 targets[:] = 0
             example |= {name: _types(example, name, len(completion)) for name in TOKEN_TYPES}
             example["input_ids"] = np.concatenate([example["input_ids"], completion])
             example |= {"image_count": len(text.pictures), "example_weight": raw.get("example_weight")}
             example["completion_mask"] = np.pad(targets, (0, len(completion)), constant_values=1)
-            if self._processing.marks_suffix:
+            if self.processing.marks_suffix:
                 example["token_type_ids"] = self._suffix(example)
         return tokenized, images, types
 
     def _suffix(self, example: TokenColumns) -> Array:
         """1 from the first target on. The tokens before it see each other, so no target may be among them."""
         is_target = (example["completion_mask"] != 0) & ~np.isin(
-            example["input_ids"], self._processing.placeholders
+            example["input_ids"], self.processing.placeholders
         )
         suffix: Array = np.maximum.accumulate(is_target).astype(np.int64)
         return suffix
+
+
+_Packing = TypeVar("_Packing", bound=VisionSFTCollator)
+
+
+def pending_check(collator: _Packing, config: "PreTrainedConfig") -> _Packing:
+    """A collator like this one, which packs for a model that the caller will check before it gets a batch."""
+    twin = copy.copy(collator)
+    twin._config = config  # noqa: SLF001
+    return twin
 
 
 class VisionPreferenceCollator(VisionCollator):
@@ -353,17 +362,17 @@ class VisionPreferenceCollator(VisionCollator):
         return (*_ALWAYS_READ, *PAIRED.numbers)
 
     def _tokenize(self, examples: Raw) -> tuple[list[TokenColumns], dict[str, Array], list[str]]:
-        rendered = [self._processing.render(index, example, "pair") for index, example in examples]
-        prompts, images = self._processing.process(rendered)
+        rendered = [self.processing.render(index, example, "pair") for index, example in examples]
+        prompts, images = self.processing.process(rendered)
         pairs = []
         for (_, example), text, prompt in zip(examples, rendered, prompts):
             pair = {key: example.get(key) for key in PAIRED.numbers}
             pair |= {"prompt_ids": prompt["input_ids"], "image_spans": prompt["image_spans"]}
             pair |= {f"prompt_{name}": _types(prompt, name) for name in TOKEN_TYPES}
             for side, completion in zip(PAIRED.sides, text.completions):
-                pair[f"{side}_ids"] = ids = self._processing.encode(completion)
+                pair[f"{side}_ids"] = ids = self.processing.encode(completion)
                 pair |= {f"{side}_{name}": np.zeros_like(ids) for name in TOKEN_TYPES}
-                if self._processing.marks_suffix:
+                if self.processing.marks_suffix:
                     pair[f"{side}_token_type_ids"] = np.ones_like(ids)
             pairs.append(pair)
         twice = {key: np.concatenate([value, value]) for key, value in images.items()}

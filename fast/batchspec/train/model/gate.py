@@ -31,6 +31,7 @@ from batchspec.train.model.layout import (
 )
 from batchspec.train.model.lengths import Extent
 from batchspec.train.model.notices import SharingNotices
+from batchspec.train.model.pictures.sharing import PictureSharing
 from batchspec.train.model.prefixes import PaddedRows, SharedRow
 from batchspec.train.model.replacements import Replacements
 from batchspec.train.upstream import transformers as upstream
@@ -122,6 +123,7 @@ class Gate:
         for block, mixers in blocks.items():
             self._hooks += RecurrentBlock(block, mixers, shortcuts).hooks
         self._head_hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._pictures = PictureSharing.around(backbones, self)
 
         # Mamba has no use for positions, so its modules pass on nothing but the mask. PEFT skips a hook on the model.
         self._needs_carrier = self._recurs and "position_ids" not in argument_names(backbones[-1])
@@ -149,6 +151,8 @@ class Gate:
             return
         for hook in self._hooks:
             hook.remove()
+        if self._pictures is not None:
+            self._pictures.remove()
         self._replaced.undo()
         switch_back(self._model)
         del self._model.batchspec_gate
@@ -327,10 +331,16 @@ class Gate:
             self._has_trained = True
             self.notices.name_noise(backbone)
 
-        row = self._as_one_row(backbone, batch)
+        if self._pictures is not None and self._pictures.take(backbone, whole):
+            return whole
+        row = self.plan_tree(backbone, batch)
+        self.count_padded(batch, row)
+        return whole if row is None else self._with_row(backbone, batch, row, passage)
+
+    def count_padded(self, batch: Batch, row: SharedRow | None) -> None:
+        tokens = batch["inputs_embeds"] if batch.get("input_ids") is None else batch["input_ids"]
         positions, mask = tokens.shape[:2].numel(), batch.get("attention_mask")
         self._count(positions, positions if mask is None else int(mask.count_nonzero()), row)
-        return whole if row is None else self._with_row(backbone, batch, row, passage)
 
     def _with_row(self, backbone: PreTrainedModel, batch: Batch, row: SharedRow, passage: _Passage) -> Batch:
         wants_tuple = batch.get("return_dict") is False or not backbone.config.return_dict
@@ -344,7 +354,7 @@ class Gate:
         batch = batch | {"input_ids": row.ids, "position_ids": row.positions, "return_dict": True}
         return self._with_layout(backbone, batch, row.ids, row.layout, passage)
 
-    def _as_one_row(self, backbone: PreTrainedModel, batch: Batch) -> SharedRow | None:
+    def plan_tree(self, backbone: PreTrainedModel, batch: Batch) -> SharedRow | None:
         obstacle = prefixes.other_input(backbone, batch)
         if obstacle is None:
             rows = PaddedRows.of(batch, self._counts_real_tokens)

@@ -172,7 +172,7 @@ def other_input(backbone: PreTrainedModel, batch: Batch) -> str | None:
         return "positions on several axes"
     for name in argument_names(backbone):
         value = batch.get(name)
-        if name not in _READ and (torch.is_tensor(value) or isinstance(value, list)):
+        if name not in _READ and (torch.is_tensor(value) or isinstance(value, list | dict)):
             return name
     return None
 

@@ -16,7 +16,6 @@ from batchspec.train.model.gate import Gate, opening, refusal
 from batchspec.train.model.layout import Unservable
 from batchspec.train.model.notices import SharingNotices
 from batchspec.train.sharing.rollouts import RolloutHooks, why_order_matters
-from batchspec.train.trainers.columns import IMAGE_COLUMNS, columns_of
 from batchspec.train.trainers.guard import prober_of, refuse_selective_checkpointing
 from batchspec.train.trainers.takeover import is_a
 from batchspec.train.upstream import trl
@@ -112,10 +111,6 @@ def _name_differences(trainer: Trainer, notices: SharingNotices) -> None:
     if trainer.args.neftune_noise_alpha:
         notices.say(
             "neftune", "a shared token gets one draw of NEFTune's noise, where each copy had its own."
-        )
-    if trainer.train_dataset is not None and set(IMAGE_COLUMNS) & set(columns_of(trainer.train_dataset)):
-        notices.say(
-            "pixel_values", "batches with images are computed whole, with their padding. They stay exact."
         )
     for kind, figures in _FIGURES_OVER_PADDING.items():
         if is_a(trainer, kind):

@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from batchspec.fast import PreferenceCollator, SFTCollator, VisionPreferenceCollator, VisionSFTCollator
 from batchspec.fast.collation.collator import Collator
-from batchspec.fast.vision.collators import VisionCollator
+from batchspec.fast.vision.collators import VisionCollator, pending_check
 from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.columns import COLUMNS
 from batchspec.spec.options.checks import as_python
@@ -121,13 +121,12 @@ def sampled_collator(
     given = trainer.data_collator
     collator: SFTCollator | VisionSFTCollator
     if packing is not None and isinstance(given, VisionSFTCollator):
-        collator = given.packing_for(find_model(trainer.model).config)
+        collator = pending_check(given, find_model(trainer.model).config)
     elif packing is not None and has_images(columns) and hasattr(trainer.processing_class, "tokenizer"):
         collator = VisionSFTCollator(
-            trainer.processing_class,
-            config=find_model(trainer.model).config,
-            assistant_only_loss=takeover.setting("assistant_only_loss", True),
+            trainer.processing_class, assistant_only_loss=takeover.setting("assistant_only_loss", True)
         )
+        collator = pending_check(collator, find_model(trainer.model).config)
     elif packing is not None and has_images(columns):
         raise InputError(
             "the examples hold images, and the trainer has no processor. Pass processing_class=processor to it.",

@@ -5,6 +5,7 @@ import weakref
 import torch
 from transformers import PreTrainedModel, Trainer
 
+from batchspec.fast import VisionSFTCollator
 from batchspec.spec import OptionError
 from batchspec.spec.options.checks import check_choice
 from batchspec.spec.shapes import Batch
@@ -15,6 +16,7 @@ from batchspec.train.model.layers import kernels
 from batchspec.train.model.layers.interface import DENSE, own_attention
 from batchspec.train.model.layout import Unservable
 from batchspec.train.model.lengths import Extent
+from batchspec.train.model.pictures.packing import prepare_for_pictures
 from batchspec.train.model.routers import has_router, mark_real_tokens, route_real_tokens
 from batchspec.train.upstream.trl import checkpoints_selectively
 
@@ -43,10 +45,13 @@ class ModelGuard:
         attention: What the user chose.
         extent: The packed batches to come.
         trees: Whether they hold trees. A model that cannot compute those raises `CannotShare`.
+        collator: What makes them. With one for images, the model is checked on those too.
     """
 
-    def __init__(self, attention: AttentionChoice, extent: Extent, trees: bool = False) -> None:
-        self._trees = trees
+    def __init__(
+        self, attention: AttentionChoice, extent: Extent, trees: bool = False, collator: object = None
+    ) -> None:
+        self._trees, self._collator = trees, collator
         self._attention, self._extent = check_choice("attention", attention, ATTENTIONS, None), extent
         self._checked: weakref.ref[PreTrainedModel] | None = None
 
@@ -82,7 +87,10 @@ class ModelGuard:
             refuse_selective_checkpointing(trainer, "pass attention='model'")
         with trainer.accelerator.autocast():
             prober = prober_of(trainer, trainer.model)
-            if not self._trees:
+            if isinstance(self._collator, VisionSFTCollator):
+                way_out = "Train it on padded batches, with use_collator."
+                prepare_for_pictures(prober, self._collator, self._extent, self._attention, way_out)
+            elif not self._trees:
                 choose_attention(prober, self._extent, self._attention, _WAY_OUT)
             else:
                 try:

@@ -177,7 +177,7 @@ def _checked_setup(builder: FeedBuilder, built: BuiltFeed, packed: bool, attenti
     if collator.options.padding_free:
         rows = max(trainer.args.per_device_train_batch_size, trainer.args.per_device_eval_batch_size)
         extent = Extent(packing.max_length, packing.max_length * rows)
-    guard = ModelGuard(attention, extent, trees)
+    guard = ModelGuard(attention, extent, trees, collator)
     guard.check_if_ready(trainer)
     return Setup(
         feed=built.feed,

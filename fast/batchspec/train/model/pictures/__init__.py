@@ -1,0 +1,1 @@
+"""Batches with pictures: checking that a model can pack them, and computing a repeated picture once."""
