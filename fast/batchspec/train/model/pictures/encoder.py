@@ -19,7 +19,7 @@ Picture = dict[str, Tensor]
 """What the encoder gets of one picture, or of one tile where it takes tiles one by one."""
 
 
-class Encoded(NamedTuple):
+class EncodedPictures(NamedTuple):
     """The result of an encoder for a batch.
 
     Attributes:
@@ -31,7 +31,7 @@ class Encoded(NamedTuple):
     features: Ints
 
 
-class Encoder:
+class EncoderCall:
     """One call of a model's ``get_image_features``, taken apart into pictures.
 
     Raises:
@@ -47,7 +47,7 @@ class Encoder:
         self._method, self._options = method, {name: given[name] for name in given if name not in tensors}
         self._pictures = _split(tensors)
 
-    def encode_once(self) -> Encoded:
+    def encode_once(self) -> EncodedPictures:
         """Run the encoder on the distinct pictures, and give each copy the features of its original."""
         originals, numbers = _distinct(self._pictures)
         output = self._encode(originals)
@@ -60,7 +60,7 @@ class Encoder:
                 output["deepstack_features"] = [
                     _repeat(layer, numbers, features) for layer in output.deepstack_features
                 ]
-        return Encoded(output, features)
+        return EncodedPictures(output, features)
 
     def refuse_mixing(self) -> None:
         """Raise `Unservable` unless a picture has the very same features beside either of two others."""

@@ -25,7 +25,7 @@ from batchspec.train.model.finding import Conditions, argument_names
 from batchspec.train.model.layers.interface import switch_attention
 from batchspec.train.model.layout import LAYOUT, Unservable, empty_mask
 from batchspec.train.model.notices import SharingNotices
-from batchspec.train.model.pictures.encoder import PIXELS, Encoder
+from batchspec.train.model.pictures.encoder import PIXELS, EncoderCall
 from batchspec.train.model.pictures.tree import TreeInputs
 from batchspec.train.model.prefixes import SharedRow
 from batchspec.train.model.replacements import Replacements
@@ -158,7 +158,7 @@ class PictureSharing:
         self, call: _Call, method: Callable[..., Any], arguments: tuple[Any, ...], options: Batch
     ) -> Any:
         try:
-            encoder = Encoder(method, arguments, options)
+            encoder = EncoderCall(method, arguments, options)
             if call.is_probe:
                 encoder.refuse_mixing()
             output, call.features = encoder.encode_once()
