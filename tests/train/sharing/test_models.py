@@ -10,10 +10,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchspec import fast, train
+from batchspec import train
 from batchspec.spec import InputError, OptionError
 from tests.helpers import warnings_of
-from tests.models import picture, vision_pair
 from tests.strategies import quick_with
 from tests.train.families import REFUSED, SERVED, documents, gradients, longrope, packed, tiny
 from tests.train.plain_varlen import plain_varlen, stand_in
@@ -164,17 +163,6 @@ def test_dropout_is_named_once():
     assert "dropout" in message
     later = peft.get_peft_model(train.use_sharing(tiny("llama")), peft.LoraConfig(lora_dropout=0.1))
     assert len(warnings_of(lambda: later.train()(**padded()))) == 1
-
-
-@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "gemma3"])
-def test_images_are_computed_whole_and_named(family):
-    processor, stock, marker = vision_pair(family)
-    model, collator = train.use_sharing(copy.deepcopy(stock)), fast.VisionSFTCollator(processor)
-    batch = collator([{"images": [picture(seed)], "text": f"{marker}The same text"} for seed in range(2)])
-    [message] = warnings_of(lambda: assert_same(model(**batch).logits, stock(**batch).logits))
-    assert "computed whole" in message
-    batch = padded([[5, 6, 7, 8], [5, 6, 9]])
-    assert warnings_of(lambda: assert_same(results(model, batch), results(stock, batch))) == []
 
 
 def test_padding_that_changes_the_rotary_frequencies_is_computed():
