@@ -33,7 +33,7 @@ def install(library, folder):
     if record.exists() and json.loads(record.read_text()) == wanted:
         return
     shutil.rmtree(folder, ignore_errors=True)
-    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--native-tls", "--target", str(folder)]
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--system-certs", "--target", str(folder)]
     subprocess.run([*uv, *library.install], check=True)
     if library.install_alone:
         subprocess.run([*uv, "--no-deps", *library.install_alone], check=True)

@@ -118,8 +118,8 @@ def check_cut(ledger: Ledger, max_length: int, named: Collection[str], as_flags:
     raise OptionError(
         f"{option('max_length', max_length)} would cut {cut:,} of {ledger.tokens_in:,} tokens "
         f"({cut / ledger.tokens_in:.0%}), from {ledger.documents_cut:,} of {ledger.documents_in:,} documents. "
-        f"Raise it, or choose: {option('strategy', 'bfd_split')} divides long documents and keeps every token, "
-        f"{option('overlong', 'drop')} leaves them out, {option('overlong', 'cut')} keeps their start, and "
+        f"Raise it, or choose: {option('strategy', 'bfd_split')} keeps every token of plain text in several rows, "
+        f"{option('overlong', 'drop')} leaves long documents out, {option('overlong', 'cut')} keeps their start, and "
         f"{option('truncation_mode', 'keep_end')} keeps their end.",
         "STEP-10",
     )
