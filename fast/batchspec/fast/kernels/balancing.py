@@ -8,6 +8,7 @@ from batchspec.fast.kernels import Ints, inline, kernel
 
 NOTHING = -1
 MOST_FOR_PAIRS = 16
+MOST_PARTNERS = 256
 PAIRS = MOST_FOR_PAIRS * (MOST_FOR_PAIRS - 1) // 2
 
 
@@ -92,58 +93,94 @@ def hand_over(offer: Ints, owners: Ints, holder: int) -> None:
 
 
 @inline
-def _index(owners: Ints, begins: Ints, held: Ints) -> None:
-    """List the bundles by holder. Those of holder ``h`` lie from ``begins[h]`` up to ``begins[h + 1]``."""
-    begins[:] = 0
-    for holder in owners:
-        begins[holder] += 1
-    for holder in range(1, len(begins)):
-        begins[holder] += begins[holder - 1]
-    for bundle in range(len(owners) - 1, -1, -1):
-        begins[owners[bundle]] -= 1
-        held[begins[owners[bundle]]] = bundle
+def _link(bundle: int, holder: int, following: Ints) -> None:
+    """Put a bundle into a holder's list, which is sorted. After the bundles, `following` has each holder's first."""
+    before = len(following) - 1 - holder
+    while following[before] != NOTHING and following[before] < bundle:
+        before = following[before]
+    following[bundle], following[before] = following[before], bundle
 
 
 @inline
-def _sort_again(order: Ints, loads: Ints) -> None:
-    """Heaviest first, by insertion, since a trade moves only two holders."""
-    for end in range(1, len(order)):
-        holder, place = order[end], end
-        while place > 0 and _lighter(loads, order[place - 1], holder):
-            order[place] = order[place - 1]
-            place -= 1
-        order[place] = holder
+def _move(offer: Ints, owners: Ints, holder: int, following: Ints) -> None:
+    for bundle in offer[1:]:
+        if bundle != NOTHING:
+            before = len(following) - 1 - owners[bundle]
+            while following[before] != bundle:
+                before = following[before]
+            following[before], owners[bundle] = following[bundle], holder
+            _link(bundle, holder, following)
+
+
+@inline
+def _offers_of(holder: int, tokens: Ints, following: Ints, held: Ints, offers: Ints) -> int:
+    """`list_offers`, for a holder's list."""
+    count, bundle = 0, following[len(following) - 1 - holder]
+    while bundle != NOTHING:
+        held[count], count, bundle = bundle, count + 1, following[bundle]
+    return list_offers(tokens, held[:count], offers)
+
+
+@inline
+def _enter(tournament: Ints, holder: int, entry: int, loads: Ints, lightest_wins: bool) -> None:
+    """Set a holder's leaf to itself or to `NOTHING`, and play its matches again. The winner of all is at 1."""
+    place = len(loads) + holder
+    tournament[place] = entry
+    while place > 1:
+        place //= 2
+        one, other = tournament[2 * place], tournament[2 * place + 1]
+        one_wins = other == NOTHING or (one != NOTHING and _lighter(loads, one, other) == lightest_wins)
+        tournament[place] = one if one_wins else other
 
 
 @kernel
 def fit(
-    tokens: Ints, limit: int, owners: Ints, held: Ints, loads: Ints, order: Ints, begins: Ints, offers: Ints
+    tokens: Ints,
+    limit: int,
+    owners: Ints,
+    held: Ints,
+    following: Ints,
+    by_holder: Ints,
+    tournaments: Ints,
+    offers: Ints,
 ) -> bool:
     """Deal, and trade until no load is above `limit`. Return whether that worked.
 
-    `held` and what follows it are scratch. `begins` has one entry more than there are holders, and `offers` is two
-    tables.
+    A trade touches only its two holders, so its cost does not grow with their number. `held` and what follows it
+    are scratch. `following` has an entry for each bundle and each holder, `by_holder` has three rows with one for each
+    holder, `tournaments` has two rows with two for each, and `offers` is two tables.
     """
-    deal(tokens, len(tokens) + 1, owners, loads, begins, order)
-    for size in range(len(order) - 1, 0, -1):
-        order[0], order[size] = order[size], order[0]
-        _sink(order, size, loads)
+    loads, tried, lightest, heaviest = by_holder[0], by_holder[1], tournaments[0], tournaments[1]
+    deal(tokens, len(tokens) + 1, owners, loads, by_holder[1], by_holder[2])
+    following[:], lightest[:], heaviest[:] = NOTHING, NOTHING, NOTHING
+    for bundle in range(len(tokens) - 1, -1, -1):
+        _link(bundle, owners[bundle], following)
+    for holder in range(len(loads)):
+        _enter(lightest, holder, holder, loads, True)
+        _enter(heaviest, holder, holder, loads, False)
 
-    while loads[order[0]] > limit:
-        _index(owners, begins, held)
-        giver = order[0]
-        giving = offers[0, : list_offers(tokens, held[begins[giver] : begins[giver + 1]], offers[0])]
-        for place in range(len(order) - 1, 0, -1):
-            partner = order[place]
-            taking = offers[1, : list_offers(tokens, held[begins[partner] : begins[partner + 1]], offers[1])]
+    while loads[heaviest[1]] > limit:
+        giver, count, given, taken = heaviest[1], 0, NOTHING, NOTHING
+        giving = taking = offers[0, : _offers_of(giver, tokens, following, held, offers[0])]
+        while given == NOTHING:
+            if count == MOST_PARTNERS:
+                return False
+            partner = lightest[1]
+            if (
+                loads[giver] - loads[partner] < 2
+            ):  # No trade can leave these closer, nor any heavier partner's.
+                return False
+            taking = offers[1, : _offers_of(partner, tokens, following, held, offers[1])]
             given, taken = next_trade(giving, taking, loads[giver] - loads[partner], NOTHING, NOTHING)
-            if given != NOTHING:
-                hand_over(giving[given], owners, partner)
-                hand_over(taking[taken], owners, giver)
-                loads[giver] -= giving[given, 0] - taking[taken, 0]
-                loads[partner] += giving[given, 0] - taking[taken, 0]
-                break
-        else:
-            return False
-        _sort_again(order, loads)
+            tried[count], count = partner, count + 1
+            _enter(lightest, partner, NOTHING, loads, True)
+        _move(giving[given], owners, partner, following)
+        _move(taking[taken], owners, giver, following)
+        loads[giver] -= giving[given, 0] - taking[taken, 0]
+        loads[partner] += giving[given, 0] - taking[taken, 0]
+        for holder in (giver, partner):
+            _enter(heaviest, holder, holder, loads, False)
+        _enter(lightest, giver, giver, loads, True)
+        for holder in tried[:count]:
+            _enter(lightest, holder, holder, loads, True)
     return True

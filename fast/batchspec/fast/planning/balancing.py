@@ -28,17 +28,21 @@ def deal(tokens: Ints, holders: int, room: int) -> Ints:
 def fit(tokens: Ints, count: int, max_tokens: int) -> Ints | None:
     """Each bundle's micro-batch among `count`, or None if one stays too full."""
     owners, held = np.empty(len(tokens), np.int64), np.empty(len(tokens), np.int64)
-    loads, order, begins = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count + 1, np.int64)
+    following = np.empty(len(tokens) + count, np.int64)
+    by_holder, tournaments = np.empty((3, count), np.int64), np.empty((2, 2 * count), np.int64)
     offers = np.empty((2, 1 + len(tokens) + kernels.PAIRS, 3), np.int64)
-    return owners if kernels.fit(tokens, max_tokens, owners, held, loads, order, begins, offers) else None
+    fits = kernels.fit(tokens, max_tokens, owners, held, following, by_holder, tournaments, offers)
+    return owners if fits else None
 
 
 def fewest_turns(tokens: Ints, least: int, world_size: int, max_tokens: int) -> int:
     """The number of micro-batches on each rank, by bisection."""
-    enough = -(-len(tokens) // world_size)
+    enough, dealt_before = -(-len(tokens) // world_size), np.cumsum(tokens) - tokens
     while least < enough:
         turns = (least + enough) >> 1
-        if fit(tokens, turns * world_size, max_tokens) is None:
+        # A bundle goes to a micro-batch that holds the mean at most, so this bound spares most fits.
+        surely_fits = (dealt_before // (turns * world_size) <= max_tokens - tokens).all()
+        if not surely_fits and fit(tokens, turns * world_size, max_tokens) is None:
             least = turns + 1
         else:
             enough = turns

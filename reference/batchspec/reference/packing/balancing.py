@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations, product
 from typing import NamedTuple
 
+PARTNERS_IN_A_FIT = 256
 MOST_BUNDLES_FOR_PAIRS = 16
 TRADES_TRIED = 16
 GIVING_RANKS = 8
@@ -51,7 +52,7 @@ def fit(bundles: Holder, count: int, max_tokens: int) -> list[Holder] | None:
         min(micro_batches, key=load).append(bundle)
 
     while max(map(load, micro_batches)) > max_tokens:
-        trade = next(trades(micro_batches, givers=1), None)
+        trade = next(trades(micro_batches, givers=1, partners=PARTNERS_IN_A_FIT), None)
         if trade is None:
             return None
         micro_batches[trade.giver] = trade.giver_bundles
@@ -99,11 +100,11 @@ def bundles_of(micro_batches: list[Holder]) -> Holder:
     return [bundle for micro_batch in micro_batches for bundle in micro_batch]
 
 
-def trades(holders: list[Holder], givers: int) -> Iterator[Trade]:
-    """The trades of the `givers` heaviest holders, in the order in which they are tried."""
+def trades(holders: list[Holder], givers: int, partners: int | None = None) -> Iterator[Trade]:
+    """The trades of the `givers` heaviest holders with the `partners` lightest, or all, in the order of trying."""
     lightest_first = sorted(range(len(holders)), key=lambda holder: load(holders[holder]))
     for giver in reversed(lightest_first[-givers:]):
-        for partner in lightest_first[: lightest_first.index(giver)]:
+        for partner in lightest_first[: lightest_first.index(giver)][:partners]:
             for swap in best_swaps(holders[giver], holders[partner]):
                 giver_bundles = exchange(holders[giver], swap.given, swap.taken)
                 partner_bundles = exchange(holders[partner], swap.taken, swap.given)
