@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from batchspec.data.readers.source import FileSource
@@ -25,12 +26,16 @@ class Block(ABC):
         mapped: Whether its table is a view of the file.
         columns: The names of all its columns, read or not. A block of text knows them once `table` has worked.
         blank_rows: The indices of rows that hold only spaces, which are not among its rows.
+        unit: What its `numbers` count.
+        lines_reached: If they count from the start of the source's part, the line ends from there to its own end.
     """
 
     size: int
     mapped = False
     columns: Sequence[str] = ()
     blank_rows: Sequence[int] = ()
+    unit = "line"
+    lines_reached = 0
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -51,6 +56,10 @@ class Block(ABC):
     def place(self, index: int) -> str:
         """Where a row is, in words."""
 
+    @abstractmethod
+    def numbers(self, count: int | None = None) -> Ints:
+        """Each row's number in its file, from 1. `count` is the block's length, if the caller knows it."""
+
 
 @dataclass
 class TableBlock(Block):
@@ -63,6 +72,7 @@ class TableBlock(Block):
     mapped: bool = False
     taken: Ints | None = None
     columns: Sequence[str] = ()
+    unit = "row"
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -91,6 +101,9 @@ class TableBlock(Block):
 
     def place(self, index: int) -> str:
         return f"{self.name}, row {self.first + (index if self.taken is None else self.taken[index]) + 1}"
+
+    def numbers(self, count: int | None = None) -> Ints:
+        return (np.arange(len(self.rows)) if self.taken is None else self.taken) + self.first + 1
 
 
 class Unreadable:
@@ -170,3 +183,17 @@ class RecordBlock(Block):
 
     def place(self, index: int) -> str:
         return f"{self.name}, line {index}"
+
+    def numbers(self, count: int | None = None) -> Ints:
+        return np.array([line for line, _ in self.rows], np.int64)
+
+
+@dataclass
+class EntryBlock(RecordBlock):
+    """Entries of a file that may have them all on one line. `first` counts the entries before them."""
+
+    first: int = 0
+    unit = "entry"
+
+    def numbers(self, count: int | None = None) -> Ints:
+        return np.arange(len(self.rows)) + self.first + 1

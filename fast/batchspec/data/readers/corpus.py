@@ -13,6 +13,7 @@ import pyarrow as pa
 from batchspec.data.engines import Advance, Engine
 from batchspec.data.readers.detection import detect_shape
 from batchspec.data.readers.formats import PART_BYTES, split
+from batchspec.data.readers.origins import SavedOrigins
 from batchspec.data.readers.schemas import conform, widest_schema
 from batchspec.data.readers.shapes import PADDING_MASK
 from batchspec.data.readers.source import FileSource
@@ -71,6 +72,8 @@ class Corpus:
         sampled_from: The rows of the input, if only some were read.
         notes: What else could not be used as it was given.
         has_chats: Whether the rows were conversations.
+        origins: The records that the documents come from.
+        is_text: Whether they were tokenized as they were read.
     """
 
     parts: list[CorpusPart]
@@ -81,6 +84,8 @@ class Corpus:
     sampled_from: int | None
     notes: Notes
     has_chats: bool
+    origins: list[SavedOrigins]
+    is_text: bool
 
     def table(self) -> pa.Table:
         """All the parts, mapped once in each process: every new mapping must fault its pages in again."""
@@ -172,7 +177,8 @@ def _read_corpus(
     if not isinstance(shape, Text):
         used = {*schema.names, PADDING_MASK}
     left_out = [name for name in columns if name not in used]
-    corpus = Corpus(parts, schema, left_out, bad_rows, faults, total, notes, has_chats="tools" in used)
+    origins, is_text = [spool.origins for spool in spools], isinstance(shape, Text)
+    corpus = Corpus(parts, schema, left_out, bad_rows, faults, total, notes, "tools" in used, origins, is_text)
     if not isinstance(shape, Text) and options.columns is None:
         shape.refuse_masks(corpus.table, left_out)
     return corpus
@@ -211,6 +217,8 @@ def join_corpora(corpora: Sequence[Corpus], folder: Path, engine: Engine) -> Cor
         sampled_from=None,
         notes=notes,
         has_chats=any(corpus.has_chats for corpus in corpora),
+        origins=[saved for corpus in corpora for saved in corpus.origins],
+        is_text=all(corpus.is_text for corpus in corpora),
     )
 
 

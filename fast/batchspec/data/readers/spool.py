@@ -1,17 +1,19 @@
 """Turning a source into Arrow data that can be memory-mapped."""
 
 import importlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from batchspec.data.engines import Advance
 from batchspec.data.readers.blocks import Block
 from batchspec.data.readers.formats import read_blocks
+from batchspec.data.readers.origins import OriginLog, SavedOrigins
 from batchspec.data.readers.shapes import Tokenized
 from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.texts import Text, TextRow
@@ -52,14 +54,31 @@ def bad_row(place: str, fault: BadRow) -> InputError:
     return InputError(f"{place}: {fault}. Mend that row, or pass --skip-bad-rows.", "PACK-12")
 
 
-def _read_all(sources: list[FileSource], columns: Collection[str]) -> Iterator[Block]:
-    for source in sources:
-        yield from read_blocks(source, columns)
+class SourceBlock(NamedTuple):
+    source: FileSource
+    block: Block
+
+
+def _read_all(sources: list[FileSource], columns: Collection[str]) -> Iterator[SourceBlock]:
+    return (SourceBlock(source, block) for source in sources for block in read_blocks(source, columns))
+
+
+def blocks_for(shape: Tokenized | Text, sources: list[FileSource]) -> Iterator[SourceBlock]:
+    """The blocks of the sources, with the columns that the shape looks at."""
+    return _read_all(sources, shape.keys if isinstance(shape, Text) else shape.expected.names)
+
+
+class _CheckedRows(NamedTuple):
+    """Sound rows, as a table or still to be converted, and where they stood."""
+
+    rows: pa.Table | list[Any]
+    stretch: int
+    numbers: Ints
 
 
 def count_rows(sources: list[FileSource], advance: Advance) -> int:
     count = 0
-    for block in _read_all(sources, ()):
+    for _, block in _read_all(sources, ()):
         count += len(block)
         advance(block.size)
     return count
@@ -79,6 +98,7 @@ class Spool:
         records: The sound rows of text, each of which may become several documents.
         used: The columns of text that some row's layout has read.
         columns: Every column that some row has, in the order first seen.
+        origins: The record that each of its documents comes from.
     """
 
     sources: list[FileSource]
@@ -94,75 +114,90 @@ class Spool:
     records: int = 0
     used: set[str] = field(default_factory=set)
     columns: dict[str, None] = field(default_factory=dict)
+    origins: SavedOrigins = field(init=False)
+
+    def __call__(self, advance: Advance) -> "Spool":
+        log = OriginLog()
+        if (part := self._as_it_is(log)) is None:
+            self.write(self._wanted_blocks(), advance)
+        else:
+            advance(part.source.size)
+            self.parts, self.origins = [part], log.save(Path(f"{self.stem}-origins.npy"))
+        return self
 
     @rare_collections()
-    def __call__(self, advance: Advance) -> "Spool":
-        if (part := self._as_it_is()) is not None:
-            advance(part.source.size)
-            self.parts = [part]
-        else:
-            for _, tables in groupby(filter(len, self._tables(advance)), lambda table: table.schema):
-                self.parts.append(write_part(Path(f"{self.stem}-{len(self.parts)}.arrow"), tables))
-        return self
+    def write(self, blocks: Iterable[SourceBlock], advance: Advance) -> None:
+        """Spool the sound rows of these blocks."""
+        log = OriginLog()
+        for _, tables in groupby(filter(len, self._tables(blocks, log, advance)), lambda table: table.schema):
+            self.parts.append(write_part(Path(f"{self.stem}-{len(self.parts)}.arrow"), tables))
+        self.origins = log.save(Path(f"{self.stem}-origins.npy"))
 
     def _quick(self, block: Block) -> pa.Table | None:
         if isinstance(self.shape, Text) or (table := block.table(self.shape.expected)) is None:
             return None
         return self.shape.accept(table)
 
-    def _blocks(self) -> Iterator[Block]:
-        return _read_all(
-            self.sources, self.shape.keys if isinstance(self.shape, Text) else self.shape.expected.names
-        )
-
-    def _as_it_is(self) -> CorpusPart | None:
+    def _as_it_is(self, log: OriginLog) -> CorpusPart | None:
         """The source itself, if it can be mapped and has no bad row."""
         source, *others = self.sources
         if others or source.format not in ("arrow", "megatron", "tokens") or self.wanted is not None:
             return None
         schema, rows = None, 0
-        for block in self._blocks():
+        for _, block in blocks_for(self.shape, self.sources):
             if not block.mapped or (table := self._quick(block)) is None:
                 return None
             schema, rows = table.schema, rows + len(table)
+            log.add(log.enter(source, block), block.numbers())
             self.columns |= dict.fromkeys(block.columns)
         return CorpusPart(source, schema, rows) if rows else None
 
-    def _wanted_blocks(self) -> Iterator[Block]:
+    def _wanted_blocks(self) -> Iterator[SourceBlock]:
         first = 0
-        for block in self._blocks():
+        for source, block in blocks_for(self.shape, self.sources):
             if self.wanted is not None:
                 low, first = first, first + len(block)
                 block = block.take(self.wanted[(self.wanted >= low) & (self.wanted < first)] - low)
-            yield block
+            yield SourceBlock(source, block)
             if self.wanted is not None and first > self.wanted.max(initial=-1):
                 return
 
-    def _tables(self, advance: Advance) -> Iterator[pa.Table]:
-        def batches() -> Iterator[pa.Table | list[Any]]:
+    def _tables(self, blocks: Iterable[SourceBlock], log: OriginLog, advance: Advance) -> Iterator[pa.Table]:
+        def batches() -> Iterator[_CheckedRows]:
             threads = min(cpu_count(), 4)
-            for block, table in map_ahead(
-                lambda block: (block, self._quick(block)), self._wanted_blocks(), threads, threads
+            for (source, block), table in map_ahead(
+                lambda each: (each, self._quick(each.block)), blocks, threads, threads
             ):
-                yield from self._row_by_row(block) if table is None else [table]
+                stretch = log.enter(source, block)
+                if table is None:
+                    yield from self._row_by_row(block, stretch)
+                else:
+                    yield _CheckedRows(table, stretch, block.numbers(len(table)))
                 self.columns |= dict.fromkeys(block.columns)
                 for index in block.blank_rows:
                     self.notes.add("blank_row", block.place(index))
                 advance(block.size)
 
-        def convert(rows: pa.Table | list[Any]) -> tuple[pa.Table, Notes]:
-            notes = Notes()
-            return self.shape.convert(rows, notes) if isinstance(rows, list) else rows, notes
+        def convert(checked: _CheckedRows) -> tuple[_CheckedRows, Notes]:
+            rows, stretch, numbers = checked
+            notes, counts = Notes(), list[int]()
+            if isinstance(self.shape, Text):
+                rows = self.shape.convert(rows, notes, counts)
+                numbers = np.repeat(numbers, counts)
+            elif isinstance(rows, list):
+                rows = self.shape.convert(rows, notes)
+            return _CheckedRows(rows, stretch, numbers), notes
 
         # A tokenizer works without the GIL, so one batch is encoded while its neighbours are in Python.
-        for table, notes in map_ahead(convert, batches(), 2, 2):
+        for (table, stretch, numbers), notes in map_ahead(convert, batches(), 2, 2):
             self.notes.extend(notes)
+            log.add(stretch, numbers)
             yield table
 
-    def _row_by_row(self, block: Block) -> Iterator[list[Any]]:
+    def _row_by_row(self, block: Block, stretch: int) -> Iterator[_CheckedRows]:
         rows: list[Any] = []
-        tokens = 0
-        for index, record in block.records():
+        numbers, tokens = list[int](), 0
+        for (index, record), number in zip(block.records(), block.numbers().tolist(), strict=True):
             try:
                 if isinstance(record, BadRow):
                     raise record
@@ -176,6 +211,7 @@ class Spool:
                     rows.append(row)
                     tokens += len(row[self.shape.schema.names[0]])
                 self.columns |= dict.fromkeys(record)
+                numbers.append(number)
             except BadRow as fault:
                 if not self.skip_bad_rows:
                     raise bad_row(block.place(index), fault) from None
@@ -183,7 +219,7 @@ class Spool:
                 if self.bad_rows <= SHOWN_FAULTS:
                     self.faults.append(f"{block.place(index)}: {fault}")
             if len(rows) == _CONVERT_ROWS or tokens > _CONVERT_TOKENS:
-                yield rows
-                rows, tokens = [], 0
+                yield _CheckedRows(rows, stretch, np.array(numbers))
+                rows, numbers, tokens = [], [], 0
         if rows:
-            yield rows
+            yield _CheckedRows(rows, stretch, np.array(numbers))

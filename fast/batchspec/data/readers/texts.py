@@ -135,12 +135,17 @@ class Text:
             _check_left_out(name, record[name], example)
         return TextRow(self._encoder.render(example, place), numbers, used)
 
-    def convert(self, rows: Sequence[TextRow], notes: Notes) -> pa.Table:
-        """Checked rows as a table. It has a mask if they need one, even if the first rows did not."""
+    def convert(self, rows: Sequence[TextRow], notes: Notes, counts: list[int] | None = None) -> pa.Table:
+        """Checked rows as a table. It has a mask if they need one, even if the first rows did not.
+
+        `counts` gets the number of examples that each row has become.
+        """
         examples: list[dict[str, Any]] = []
         mask = self.mask
         for row, encoded in zip(rows, self._encoder.encode([row.rendered for row in rows], notes)):
             rendered, texts = row.rendered, encoded.texts
+            if counts is not None:
+                counts.append(len(texts) if self.kind == "document" else min(len(texts), 1))
             if self.kind != "document":
                 examples += [_sides(texts) | row.numbers | {"label": rendered.parsed.label}] if texts else []
                 continue

@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from batchspec.fast.collation.composer import Judge
+from batchspec.fast.collation.composer import Draft, Judge
 from batchspec.fast.collation.screening import Data, check_screen, excuse_longer, screen
 from batchspec.fast.core.arrow import is_in_arrow
 from batchspec.fast.core.rows import read_rows
 from batchspec.fast.kernels import Ints
 from batchspec.fast.storage.examples import Examples
+from batchspec.fast.storage.picked import needs_picking, picking
 from batchspec.fast.storage.source import ColumnSource
 from batchspec.fast.storage.store import Selection, TokenStore, read_indices
 from batchspec.spec import InputError, Ledger, faults
@@ -63,15 +64,25 @@ class Collator:
     def gather(self, store: TokenStore, indices: Iterable[int]) -> Batch:
         """Make the batch of the store's examples at `indices`, on the store's device. Of none, it is all padding."""
         checked = read_indices(indices, len(as_store(store)))
-        draft = self._composer.compose(store, checked, self._composer.options.padding_free)
-        return self._judge.accept(store, checked, draft)
+        return self._judge.accept(store, checked, self._compose(store, checked, self._composer.options.padding_free))
 
     def gather_rows(self, store: TokenStore, rows: AnyRows) -> Batch:
         """Make the batch of rows of ``(document, start, length)``, such as a sampler's step."""
         rows = read_rows(rows)
         if not len(rows):
             raise faults.empty_batch()
-        return self._judge.accept(store, rows.documents, self._composer.compose_rows(as_store(store), rows))
+        if not needs_picking(as_store(store)):
+            return self._judge.accept(store, rows.documents, self._composer.compose_rows(store, rows))
+        renumbered = copy.copy(rows)
+        with picking(store, rows.documents) as (source, renumbered.documents):
+            draft = self._composer.compose_rows(source, renumbered)
+        return self._judge.accept(store, rows.documents, draft)
+
+    def _compose(self, source: ColumnSource, indices: Ints, flat: bool) -> Draft:
+        if not (isinstance(source, TokenStore) and needs_picking(source)):
+            return self._composer.compose(source, indices, flat)
+        with picking(source, indices) as (picked, numbers):
+            return self._composer.compose(picked, numbers, flat)
 
     def screen(self, data: Data, *, untrainable: Policy = "drop") -> tuple[Data, Ledger]:
         """Pass over a data set before sampling, to drop what cannot be trained on.
@@ -105,7 +116,7 @@ class Collator:
             source = Examples([data[index] for index in range(len(data))])
         for low in range(0, len(data), _SCREEN_EXAMPLES):
             indices = np.arange(low, min(low + _SCREEN_EXAMPLES, len(data)))
-            yield self._composer.compose(source, indices, flat=True).layout.verdicts
+            yield self._compose(source, indices, flat=True).layout.verdicts
 
 
 def as_store(store: object) -> TokenStore:

@@ -1,5 +1,6 @@
 """Writing batches on a device: from tokens that live there, or from tokens that are staged for each batch."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
@@ -40,9 +41,16 @@ _CHUNK_TOKENS = 2**23
 class DeviceRenderer:
     """What the two have in common. `store` is on the host, and finds the words for a fault."""
 
+    holds_tokens = False
+
     def __init__(self, store: ArrowSource, device: str | torch.device, fused: bool | None) -> None:
         self.store, self.device, self.fused = store, check_device(device), fused
         self.expand = choose_layer(self.device, fused)
+
+    def with_store(self, store: ArrowSource) -> "DeviceRenderer":
+        twin = copy.copy(self)
+        twin.store = store
+        return twin
 
     def deliver(self, batch: Batch, return_tensors: str) -> Batch:
         if return_tensors != "pt":
@@ -84,6 +92,8 @@ def _whole(column: ArrowColumn, documents: Ints) -> Array:
 
 class Resident(DeviceRenderer):
     """Keeps every per-token column on the device, in its narrowest type."""
+
+    holds_tokens = True
 
     def __init__(self, store: ArrowSource, device: str | torch.device, fused: bool | None) -> None:
         super().__init__(store, device, fused)

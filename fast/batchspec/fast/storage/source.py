@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from batchspec.fast.core.arrow import ArrowColumn
 from batchspec.fast.kernels import Ints
+from batchspec.fast.kernels.read import KINDS, OTHER
 
 if TYPE_CHECKING:
     import torch
@@ -29,11 +31,20 @@ class Lists(NamedTuple):
     kinds: Ints
 
 
+def lists_in(column: ArrowColumn) -> Lists:
+    kinds = np.array([KINDS[column.dtype]]) if column.kinds is None else column.kinds
+    return Lists(column.addresses, column.lengths, kinds if column.lookup is None else np.array([OTHER]))
+
+
 class DevicePlacement(Protocol):
     """Where a source's batches are made, if not on the host."""
 
     device: "torch.device"
     fused: bool | None
+    holds_tokens: bool
+
+    def with_store(self, store: "ArrowSource") -> "DevicePlacement":
+        """The same placement for other examples. It is only for one that holds no tokens."""
 
 
 class ColumnSource(ABC):

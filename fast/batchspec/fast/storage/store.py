@@ -1,8 +1,9 @@
 """Tokenized examples in Arrow's memory, for collators to gather from."""
 
+import hashlib
 import operator
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +24,11 @@ from batchspec.fast.core.masks import refuse_masks_in_table
 from batchspec.fast.core.rows import are_pieces
 from batchspec.fast.core.trees import Trees
 from batchspec.fast.kernels import Ints
-from batchspec.fast.kernels.read import KINDS, OTHER
 from batchspec.fast.storage.documents import example_lengths, lists_of
 from batchspec.fast.storage.examples import Examples
 from batchspec.fast.storage.joining import join_columns, ones_like
-from batchspec.fast.storage.source import ArrowSource, DevicePlacement, Lists
+from batchspec.fast.storage.origins import Origin, Origins
+from batchspec.fast.storage.source import ArrowSource, DevicePlacement, Lists, lists_in
 from batchspec.fast.storage.stamps import CheckOnLoad, Stamp, Watch
 from batchspec.fast.storage.trees import find_trees
 from batchspec.spec import InputError, faults
@@ -51,10 +52,18 @@ class TokenStore(ArrowSource):
     Make one with `from_arrow`, `from_examples` or `concatenate`.
     """
 
+    is_sharded = False
+    """Whether a batch should locate only its own documents."""
+
     def __init__(
-        self, open_table: Callable[[], pa.Table], indices: Ints | None = None, watch: Watch | None = None
+        self,
+        open_table: Callable[[], pa.Table],
+        indices: Ints | None = None,
+        watch: Watch | None = None,
+        origins: Origins | None = None,
     ) -> None:
         super().__init__()
+        self._origins = origins
         self._open, self._indices, self._watch = open_table, indices, watch or Watch(())
         self._table = open_table()
         self._columns: dict[str, ArrowColumn] = {}
@@ -170,7 +179,33 @@ class TokenStore(ArrowSource):
         return partial(_open_on_device, on_host, self.placement.device, self.placement.fused)
 
     def _reopening_on_host(self, indices: Ints | None) -> Callable[[], "TokenStore"]:
-        return partial(TokenStore, self._open, indices, self._watch)
+        return partial(TokenStore, self._open, indices, self._watch, self._origins)
+
+    def origin(self, document: int) -> Origin | None:
+        """The file and the record that a document was made from. None unless ``data.read`` gave the store."""
+        return None if self._origins is None else self._origins.origin(self._row(document))
+
+    @property
+    def identity(self) -> str | None:
+        """A digest of all its content, if the manifests of ``batchspec tokenize`` tell it. No token is read."""
+        return None
+
+    @property
+    def total_tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def shard_sizes(self) -> Ints:
+        """The documents in each of its shards. A store that was not written in shards counts as one."""
+        return np.array([len(self)])
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether some of its shards are fetched when they are needed."""
+        return False
+
+    def fetch(self, documents: Ints, wait: bool = True) -> None:
+        """Bring the shards of these documents to this machine. Without `wait`, it only begins to."""
 
     def __len__(self) -> int:
         return len(self._table if self._indices is None else self._indices)
@@ -242,9 +277,11 @@ class TokenStore(ArrowSource):
         if name not in self.present_columns([name]):
             raise faults.missing_column(name, self.present_columns(), "COLL-14")
         # Another thread may have come first. Its column must stay, since kernels are reading that memory.
-        column = self._columns.setdefault(name, self._view_column(name))
-        kinds = np.array([KINDS[column.dtype]]) if column.kinds is None else column.kinds
-        return Lists(column.addresses, column.lengths, kinds if column.lookup is None else np.array([OTHER]))
+        return lists_in(self._columns.setdefault(name, self._view_column(name)))
+
+    def locate_documents(self, name: str, documents: Ints) -> ArrowColumn:
+        """A column of lists, of these documents only."""
+        return self.arrow_column(name).take(documents)
 
     def _view_column(self, name: str) -> ArrowColumn:
         data, indices = self._table[name], self._indices
@@ -277,6 +314,7 @@ class _Concatenation(TokenStore):
         self._parts, self._indices, self._columns = parts, indices, {}
         self._watch = Watch(stamp for part in parts for stamp in part.stamps)
         self._firsts = offsets_of(np.array([len(part) for part in parts]))
+        self.is_sharded = any(part.is_sharded for part in parts)
 
     def _reopening_on_host(self, indices: Ints | None) -> Callable[[], TokenStore]:
         return partial(_Concatenation, self._parts, indices)
@@ -284,10 +322,64 @@ class _Concatenation(TokenStore):
     def __len__(self) -> int:
         return int(self._firsts[-1]) if self._indices is None else len(self._indices)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def _part_of(self, index: int) -> tuple[TokenStore, int]:
         row = self._row(index)
         number = int(np.searchsorted(self._firsts, row, side="right")) - 1
-        example = self._parts[number][row - int(self._firsts[number])]
+        return self._parts[number], row - int(self._firsts[number])
+
+    def _by_part(self, documents: Ints) -> Iterator[tuple[TokenStore, Ints, Ints]]:
+        """Each part, the places of its own among `documents`, and their numbers in it."""
+        rows = documents if self._indices is None else self._indices[documents]
+        numbers = np.searchsorted(self._firsts, rows, side="right") - 1
+        for number in np.unique(numbers).tolist() or [0]:
+            places = np.flatnonzero(numbers == number)
+            yield self._parts[number], places, rows[places] - self._firsts[number]
+
+    def origin(self, document: int) -> Origin | None:
+        part, row = self._part_of(document)
+        return part.origin(row)
+
+    @property
+    def lengths(self) -> Ints:
+        def join() -> Ints:
+            lengths = np.concatenate([part.lengths for part in self._parts])
+            lengths = lengths if self._indices is None else lengths[self._indices]
+            lengths.flags.writeable = False
+            return lengths
+
+        return self.remember("lengths", join) if self.is_sharded else example_lengths(self)
+
+    @property
+    def identity(self) -> str | None:
+        identities = [part.identity for part in self._parts]
+        if None in identities:
+            return None
+        if self._indices is None and len(identities) == 1:
+            return identities[0]
+        chosen = b"" if self._indices is None else self._indices.tobytes()
+        return hashlib.sha256(" ".join(map(str, identities)).encode() + chosen).hexdigest()
+
+    @property
+    def total_tokens(self) -> int:
+        return sum(part.total_tokens for part in self._parts) if self._indices is None else super().total_tokens
+
+    @property
+    def shard_sizes(self) -> Ints:
+        if self._indices is not None:
+            return super().shard_sizes
+        return np.concatenate([part.shard_sizes for part in self._parts])
+
+    @property
+    def is_remote(self) -> bool:
+        return any(part.is_remote for part in self._parts)
+
+    def fetch(self, documents: Ints, wait: bool = True) -> None:
+        for part, _, rows in self._by_part(documents) if self.is_remote else ():
+            part.fetch(rows, wait)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        part, row = self._part_of(index)
+        example = part[row]
         for name in self.present_columns():
             if example.get(name) is None:
                 example[name] = _implied_value(name, example)
@@ -315,16 +407,15 @@ class _Concatenation(TokenStore):
         return next(part.column_type(name) for part in self._parts if name in part.present_columns())
 
     def _view_column(self, name: str) -> ArrowColumn:
-        columns = []
-        for part in self._parts:
-            if name in part.present_columns():
-                columns.append(part.arrow_column(name))
-            elif name == "labels":
-                columns.append(part.arrow_column("input_ids"))
-            else:
-                columns.append(ones_like(part.arrow_column("input_ids").lengths))
-        joined = join_columns(columns)
+        joined = join_columns([_column_or_implied(part, name, part.arrow_column) for part in self._parts])
         return joined if self._indices is None else joined.take(self._indices)
+
+    def locate_documents(self, name: str, documents: Ints) -> ArrowColumn:
+        columns, order = [], []
+        for part, places, rows in self._by_part(documents):
+            columns.append(_column_or_implied(part, name, partial(part.locate_documents, documents=rows)))
+            order.append(places)
+        return join_columns(columns).take(np.argsort(np.concatenate(order)))
 
     def read_column(self, name: str) -> list[Any]:
         values: list[Any] = []
@@ -340,7 +431,15 @@ class _Concatenation(TokenStore):
         return values if self._indices is None else [values[index] for index in self._indices]
 
     def read_value(self, name: str, example: int) -> Any:
-        return self[example][name]
+        part, row = self._part_of(example)
+        value = part.read_value(name, row) if name in part.present_columns() else None
+        return self[example][name] if value is None else value
+
+
+def _column_or_implied(part: TokenStore, name: str, locate: Callable[[str], ArrowColumn]) -> ArrowColumn:
+    if name in part.present_columns():
+        return locate(name)
+    return locate("input_ids") if name == "labels" else ones_like(locate("input_ids").lengths)
 
 
 def _implied_value(name: str, example: Example) -> object:

@@ -40,8 +40,8 @@ def read_blocks(source: FileSource, columns: Collection[str] | None = None) -> I
     require_unchanged(source.stamps)
 
 
-def split(source: FileSource) -> list[FileSource]:
+def split(source: FileSource, size: int | None = None) -> list[FileSource]:
     """Parts of the source that can be read apart."""
     module = importlib.import_module(f"{__name__}.{source.format}")
     with reading(source.name):
-        return list(module.split(source, PART_BYTES)) if hasattr(module, "split") else [source]
+        return list(module.split(source, size or PART_BYTES)) if hasattr(module, "split") else [source]

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 
-from batchspec.data.readers.blocks import Block, RecordBlock
+from batchspec.data.readers.blocks import Block, EntryBlock
 from batchspec.data.readers.formats.jsonl import DECODER, as_record, too_deep
 from batchspec.data.readers.limits import MAX_ROW_BYTES, TOO_DEEP, TOO_LONG
 from batchspec.data.readers.source import FileSource
@@ -101,10 +101,10 @@ def _records(cursor: _Cursor) -> Iterator[tuple[int, Record | BadRow]]:
 
 
 def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
-    cursor, rows, done = _Cursor(source), [], 0
+    cursor, rows, done, first = _Cursor(source), [], 0, 0
     for row in _records(cursor):
         rows.append(row)
         if cursor.size > done:
-            yield RecordBlock(rows, source.name, cursor.size - done)
-            rows, done = [], cursor.size
-    yield RecordBlock(rows, source.name, cursor.size - done)
+            yield EntryBlock(rows, source.name, cursor.size - done, first=first)
+            rows, done, first = [], cursor.size, first + len(rows)
+    yield EntryBlock(rows, source.name, cursor.size - done, first=first)

@@ -99,6 +99,7 @@ class _LineBlock(Block):
     source: FileSource
     first: int
     size: int
+    lines_reached: int = 0
 
     def __len__(self) -> int:
         return 1 if self.text is None else sum(1 for line in self.text.split(b"\n") if line.strip())
@@ -146,13 +147,19 @@ class _LineBlock(Block):
     def place(self, index: int) -> str:
         return f"{self.source.name}, line {lines_before(self.source) + self.first + index + 1}"
 
+    def numbers(self, count: int | None = None) -> Ints:
+        if self.text is None or (count == self.lines_reached - self.first and self.text.endswith(b"\n")):
+            return np.arange(self.first, self.lines_reached) + 1
+        return np.flatnonzero([bool(line.strip()) for line in self.text.split(b"\n")]) + self.first + 1
+
 
 def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
     first = 0
     for text, size in read_lines(source):
+        reached = first + (1 if text is None else text.count(b"\n"))
         if text != b"" or size:
-            yield _LineBlock(text, source, first, size)
-        first += 1 if text is None else text.count(b"\n")
+            yield _LineBlock(text, source, first, size, reached)
+        first = reached
 
 
 def split(source: FileSource, size: int) -> Iterator[FileSource]:
