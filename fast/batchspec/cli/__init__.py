@@ -1,49 +1,34 @@
 """The ``batchspec`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
 
-import functools
 import gc
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import typer
 
+from batchspec.cli import flags
 from batchspec.cli.ab import ab
-from batchspec.cli.check import check
-from batchspec.cli.check_model import check_model
+from batchspec.cli.checking.check import check
+from batchspec.cli.checking.check_model import check_model
+from batchspec.cli.checking.rule import rule
+from batchspec.cli.checking.vectors import vectors
 from batchspec.cli.decompose import decompose
 from batchspec.cli.demo import demo
 from batchspec.cli.mix import mix
 from batchspec.cli.pack import pack
-from batchspec.cli.rule import rule
 from batchspec.cli.show import show
 from batchspec.cli.stats import stats
 from batchspec.cli.terminal import complain
-from batchspec.cli.vectors import vectors
+from batchspec.cli.tokenize import tokenize
 from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import CONTRACT_VERSION, BatchSpecError
-from batchspec.spec.options.paths import refuse_url
-
-
-def _with_local_paths(command: Callable[..., None]) -> Callable[..., None]:
-    """Before the command begins, refuse a URL in any of its flags that takes a path."""
-
-    @functools.wraps(command)
-    def run(**values: object) -> None:
-        for value in values.values():
-            if isinstance(value, Path):
-                refuse_url(value)
-        command(**values)
-
-    return run
-
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, show, stats, pack, decompose, mix, ab, check, check_model, rule, vectors):
-    app.command()(_with_local_paths(command))
+for command in (demo, show, stats, tokenize, pack, decompose, mix, ab, check, check_model, rule, vectors):
+    app.command()(flags.locating(command))
 
 
 def _show_version(asked: bool) -> None:

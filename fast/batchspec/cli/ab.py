@@ -18,7 +18,9 @@ def ab(
         str, Option(metavar="NAME_OR_DIR", help="The model to train. It also gives the tokenizer.")
     ],
     max_length: flags.MaxLength,
-    output: Annotated[Path, Option(help="The folder to write the report into.")] = Path("ab-report"),
+    output: Annotated[flags.Location, flags.location("The folder to write the report into.")] = Path(
+        "ab-report"
+    ),
     examples: Annotated[int, Option(help="The examples to train on, picked at random.")] = 512,
     held_out: Annotated[int, Option(help="The examples to evaluate on; at most half of all.")] = 64,
     batch_size: Annotated[int, Option(help="The rows of a step, in both runs.")] = 8,
@@ -53,8 +55,9 @@ def ab(
     )
     require("matplotlib.figure", "plot")
     reading = replace(reading, tokenizer=reading.tokenizer or model)
+    found = find_files(inputs, reading.split, flags.read_storage_options(reading.storage_options))
     with (
-        drafting(output, find_files(inputs, reading.split).statuses(), overwrite, own_report) as work,
+        drafting(output, found.statuses(), overwrite, own_report) as work,
         reading.open(inputs, sample=examples + held_out) as job,
     ):
         job.require_documents()

@@ -1,6 +1,5 @@
 """``batchspec decompose``."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -27,7 +26,9 @@ def decompose(
     curriculum: Annotated[str, Option(help=f"For the picture: one of {', '.join(CURRICULA)}.")] = "grow_p2",
     cycles: Annotated[int, Option(help="For the picture: how many times the curriculum runs.")] = 1,
     plot: flags.Plot = None,
-    output: Annotated[Path | None, Option(help="A folder to write a data set for each bucket into.")] = None,
+    output: Annotated[
+        flags.Location | None, flags.location("A folder to write a data set for each bucket into.")
+    ] = None,
     divide_prompts: Annotated[
         bool,
         Option("--divide-prompts", help="Write the buckets even if that parts targets from their prompt."),

@@ -2,11 +2,11 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, cast, get_args
 
 from typer import Argument, Option
 
@@ -15,13 +15,31 @@ from batchspec.spec import OptionError
 from batchspec.spec.strategies import STRATEGIES
 
 if TYPE_CHECKING:
-    from batchspec.data.jobs.job import Job
+    from batchspec.data.jobs.job import Job, Running
     from batchspec.data.jobs.shards import Target
+    from batchspec.data.readers.corpus import ReadOptions
+    from batchspec.data.remote.urls import Location as Location
+else:
+    Location = Any  # Typer takes no union.
+
+
+class _GivenLocation(NamedTuple):
+    """A path or a URL as it was typed. `locating` turns it into one or the other."""
+
+    text: str
+
+
+def location(text: str, **more: Any) -> Any:
+    """A flag that takes a path or a URL."""
+    return Option(help=text, metavar="PATH", parser=lambda given: _GivenLocation(str(given)), **more)
+
 
 Inputs = Annotated[
     list[str],
     Argument(
-        metavar="INPUT...", help="Files, folders or globs, or - for standard input.", show_default=False
+        metavar="INPUT...",
+        help="Files, folders or globs, here or at URLs, or - for standard input.",
+        show_default=False,
     ),
 ]
 MaxLength = Annotated[int, Option(help="The most tokens in a row.")]
@@ -36,13 +54,41 @@ OptionalOverlong = Annotated[str | None, get_args(Overlong)[1]]
 Format = Annotated[str | None, Option("--format", help="A folder's shards: arrow (the default) or parquet.")]
 ShardTokens = Annotated[int | None, Option(help="About how many tokens go in a shard. The default is 2^28.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if batchspec wrote it.")]
-Plot = Annotated[Path | None, Option(help="Draw a picture into this .png, .svg or .pdf file.")]
+Plot = Annotated[Location | None, location("Draw a picture into this .png, .svg or .pdf file.")]
 Attention = Annotated[
     str | None, Option(help="Such as eager, sdpa or flash_attention_2. By default the model's own.")
 ]
 Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.")]
 Device = Annotated[str | None, Option(help="A torch device. By default cuda, if there is one.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+StorageOptions = Annotated[
+    str | None, Option(metavar="JSON", help="What fsspec needs to reach the URLs, such as an endpoint.")
+]
+
+
+def read_storage_options(text: str | None) -> dict[str, Any]:
+    try:
+        options = json.loads(text or "{}")
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):  # It may hold a key, so it is not shown.
+        raise OptionError("""--storage-options is not a JSON object. Give one such as '{"anon": true}'.""")
+    return options
+
+
+def locating(command: Callable[..., None]) -> Callable[..., None]:
+    """Before the command begins, make a path or a URL of each flag that takes either."""
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, value in values.items():
+            if isinstance(value, _GivenLocation):
+                from batchspec.data.remote.urls import locate
+
+                values[name] = locate(value.text, read_storage_options(values.get("storage_options")))
+        command(**values)
+
+    return run
 
 
 def _reading(text: str, *names: str, **more: Any) -> Any:
@@ -59,7 +105,8 @@ class Reading:
     eos_token: Annotated[str | None, _reading("The end token, if not the tokenizer's own.")] = None
     text_column: Annotated[str | None, _reading("The column to tokenize, if it has an unusual name.")] = None
     chat_template: Annotated[
-        Path | None, _reading("A file with a chat template, if not the tokenizer's own.")
+        Location | None,
+        location("A file with a chat template, if not the tokenizer's own.", rich_help_panel="Reading"),
     ] = None
     assistant_only_loss: Annotated[bool, _reading("Of messages, only the assistant's are targets.")] = True
     whole_chats: Annotated[
@@ -87,6 +134,7 @@ class Reading:
     split: Annotated[
         str | None, _reading("Of inputs that hold several splits, the one to read, such as train, or all.")
     ] = None
+    storage_options: StorageOptions = None
     engine: Annotated[str, _reading("Where the work runs: local or ray.")] = "local"
     ray_address: Annotated[
         str | None, _reading("The Ray cluster to join. By default one is started here.")
@@ -118,7 +166,13 @@ class Reading:
         head: int | None = None,
     ) -> Iterator[list["Job"]]:
         """Read each group of inputs as a corpus of its own."""
-        from batchspec.data.jobs.job import Running, open_jobs
+        from batchspec.data.jobs.job import open_jobs
+
+        options = self.options(sample, head)
+        with self.running() as running, open_jobs(groups, options, running, target) as jobs:
+            yield jobs
+
+    def options(self, sample: int | None = None, head: int | None = None) -> "ReadOptions":
         from batchspec.data.readers.corpus import ReadOptions
         from batchspec.fast.chats.encoding import Tokenizing
 
@@ -128,9 +182,7 @@ class Reading:
                 tokenizer=self.tokenizer,
                 eos_token=self.eos_token,
                 text_column=self.text_column,
-                chat_template=self.chat_template.read_text("utf-8-sig", "replace")
-                if self.chat_template
-                else None,
+                chat_template=None if self.chat_template is None else _read_text(self.chat_template),
                 assistant_only_loss=self.assistant_only_loss,
                 whole_chats=self.whole_chats,
                 cut_turns=cast(Any, self.cut_turns),
@@ -140,25 +192,33 @@ class Reading:
             raise OptionError(
                 "--eos-token, --text-column, --chat-template, --whole-chats and --cut-turns need --tokenizer."
             )
-        options = ReadOptions(
+        return ReadOptions(
             tokenizing=tokenizing,
             columns=self.columns,
             skip_bad_rows=self.skip_bad_rows,
             separator_id=self.separator_id,
             token_type=cast(Any, self.token_type),
             split=self.split,
+            storage_options=read_storage_options(self.storage_options),
             sample=sample,
             head=head,
         )
+
+    @contextmanager
+    def running(self) -> Iterator["Running"]:
+        from batchspec.data.jobs.job import Running
+
         with progress_bars() as progress:
-            running = Running(
-                engine=self.engine,
-                ray_address=self.ray_address,
-                workers=self.workers,
-                progress=progress,
+            yield Running(
+                engine=self.engine, ray_address=self.ray_address, workers=self.workers, progress=progress
             )
-            with open_jobs(groups, options, running, target) as jobs:
-                yield jobs
+
+
+def _read_text(file: Location) -> str:
+    from batchspec.data.writers.copies import local_copy
+
+    with local_copy(file) as path:
+        return path.read_text("utf-8-sig", "replace")
 
 
 def reads_corpus(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,6 +1,5 @@
 """``batchspec mix``."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -39,7 +38,9 @@ def mix(
     max_passes: Annotated[float | None, Option(help="Refuse more passes than this over any source.")] = None,
     seed: Annotated[int, Option(help="It decides the order of each pass.")] = 0,
     plot: flags.Plot = None,
-    output: Annotated[Path | None, Option(help="Write the mixed rows: a .parquet file, or a folder.")] = None,
+    output: Annotated[
+        flags.Location | None, flags.location("Write the mixed rows: a .parquet file, or a folder.")
+    ] = None,
     kind: flags.Format = None,
     shard_tokens: flags.ShardTokens = None,
     overwrite: flags.Overwrite = False,

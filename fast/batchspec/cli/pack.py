@@ -1,6 +1,5 @@
 """``batchspec pack``."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -16,7 +15,7 @@ def pack(
     reading: flags.Reading,
     inputs: flags.Inputs,
     max_length: flags.MaxLength,
-    output: Annotated[Path, Option(help="A .parquet file, or a folder of shards.")],
+    output: Annotated[flags.Location, flags.location("A .parquet file, or a folder of shards.")],
     strategy: flags.OptionalStrategy = None,
     truncation_mode: flags.OptionalTruncationMode = None,
     overlong: flags.OptionalOverlong = None,

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,15 @@ from batchspec.data.engines import Engine
 from batchspec.data.readers.blocks import TableBlock
 from batchspec.data.readers.corpus import ReadOptions, no_progress, read_corpora
 from batchspec.data.readers.detection import SAMPLE_ROWS
-from batchspec.data.readers.finding.inputs import Inputs, find_files
+from batchspec.data.readers.finding.inputs import Inputs, find_files, list_entries
+from batchspec.data.readers.finding.mirrors import Fetching
 from batchspec.data.readers.finding.walking import Reason
+from batchspec.data.readers.origins import CorpusOrigins
 from batchspec.data.readers.schemas import widened, widest_schema
+from batchspec.data.readers.stores import open_stores
 from batchspec.data.readers.texts import detect_text
 from batchspec.data.readers.tokens.layouts import TokenType
+from batchspec.data.remote.urls import StorageOptions, locate
 from batchspec.data.writers.output import TMPDIR_ADVICE, writing_to
 from batchspec.fast import TokenStore
 from batchspec.fast.chats.cutting import CutTurns
@@ -56,19 +61,22 @@ def read(
     separator_id: int | None = None,
     token_type: TokenType | None = None,
     split: str | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> TokenStore:
     """Read files as the commands do, into a memory-mapped store.
 
     Arrow, Megatron and token files are mapped where they lie. Others are spooled to the temporary folder, for as
-    long as the store lives. The arguments that are not listed here are as in `tokenize`.
+    long as the store lives. What ``batchspec tokenize`` wrote opens from its manifest, and each shard is mapped or
+    fetched when it is needed. The arguments that are not listed here are as in `tokenize`.
 
     Args:
-        inputs: Files, folders or globs.
+        inputs: Files, folders or globs, here or at URLs.
         columns: Of rows that have ``input_ids``, the per-token columns to keep beside it. By default, all.
         skip_bad_rows: Pass over broken rows, with a warning that counts them.
         separator_id: The token between the documents, for token files that do not store where they end.
         token_type: The type of the tokens, such as ``"uint16"``, for token files that do not state it.
         split: Of inputs that hold several splits, the one to read, such as ``"train"``, or ``"all"``.
+        storage_options: What fsspec needs to reach the URLs, such as keys or an endpoint.
     """
     tokenizing = None
     if tokenizer is not None:
@@ -93,17 +101,27 @@ def read(
         separator_id=separator_id,
         token_type=token_type,
     )
-    found, folder = find_files(inputs, split), Path(tempfile.mkdtemp(prefix="batchspec-"))
+    entries = list_entries(inputs, split)
+    if all(option is None for option in (columns, separator_id, token_type, cut_turns)):
+        stores = open_stores([locate(entry, storage_options) for entry in entries], split)
+        if stores is not None:
+            return stores
+    found, holds = find_files(entries, split, storage_options), ExitStack()
+    folder = Path(tempfile.mkdtemp(prefix="batchspec-"))
+    holds.callback(remove_folder, folder, os.getpid())
     try:
         with writing_to(folder.parent, TMPDIR_ADVICE):
-            sources = found.sources(folder)
+            sources = found.sources(folder, Fetching(holds))
             with unchanged([stamp for source in sources for stamp in source.stamps]):
                 [corpus] = read_corpora([sources], options, folder, Engine(), no_progress)
-                store = TokenStore(corpus.table, watch=Watch(corpus.stamps()))
+                origins = CorpusOrigins(
+                    corpus.origins, tokenizing.name if tokenizing and corpus.is_text else None
+                )
+                store = TokenStore(corpus.table, watch=Watch(corpus.stamps()), origins=origins)
     except BaseException:
-        remove_folder(folder, os.getpid())
+        holds.close()
         raise
-    weakref.finalize(corpus, remove_folder, folder, os.getpid())
+    weakref.finalize(corpus, holds.close)
     if corpus.bad_rows:
         message = f"{corpus.bad_rows:,} bad rows were skipped. The first is {corpus.faults[0]}."
         warnings.warn(message, BatchSpecWarning, stacklevel=2)

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import os
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from batchspec.data.remote.urls import Location, RemoteFile, StorageOptions, Url, locate
 from batchspec.spec import InputError
-from batchspec.spec.options.paths import refuse_url
 from batchspec.spec.shapes import JsonObject
 
 MANIFEST = "_manifest.json"
@@ -18,8 +20,13 @@ MANIFEST = "_manifest.json"
 MANIFEST_KEY = "batchspec"
 """Its key in the metadata of a single Parquet file."""
 
+UNFINISHED = "_unfinished.json"
+"""It lies in a folder at a URL while that is being written."""
+
 MANIFEST_FORMAT = 1
+STORE_FORMAT = 1
 _TAIL_BYTES = 2**14
+_LEDGER_MARK = b'"tokens_out"'
 
 
 def hash_file(path: Path) -> str:
@@ -32,26 +39,64 @@ def input_hash(digests: list[str]) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-def read_manifest(output: str | Path) -> JsonObject:
-    """The manifest of a folder or a Parquet file that a command wrote."""
+def read_manifest(output: "str | Path | Url", *, storage_options: StorageOptions | None = None) -> JsonObject:
+    """The manifest of a folder or a Parquet file that a command wrote. `storage_options` go to fsspec."""
+    path = locate(output, storage_options)
+    return _parse_manifest(path, _text_in_folder(path) or _text_in_parquet(path))
+
+
+def read_store_manifest(folder: Location) -> JsonObject | None:
+    """The manifest of a folder, if ``batchspec tokenize`` wrote it."""
+    text = _text_in_folder(folder)
+    if text is None or b'"store_format"' not in text:
+        return None
+    manifest = _parse_manifest(folder, text)
+    return manifest if manifest["command"] == "tokenize" else None
+
+
+def _text_in_folder(folder: Location) -> bytes | None:
+    if isinstance(path := folder / MANIFEST, Url):
+        return path.read()
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
+
+
+def _text_in_parquet(path: Location) -> bytes:
     import pyarrow.parquet as pq
 
-    refuse_url(output)
-    path = Path(output)
+    if isinstance(path, Url):
+        with tempfile.TemporaryDirectory(prefix="batchspec-") as folder:
+            if (file := path.file()) is not None and file.size:
+                copy_parquet_end(file, Path(folder, "end"))
+            return _text_in_parquet(Path(folder, "end"))
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return bytes(pq.read_metadata(path).metadata[MANIFEST_KEY.encode()])
+    return b""
+
+
+def copy_parquet_end(file: RemoteFile, copy: Path) -> None:
+    """Write a hollow file of the object's size, with enough of its end to read a manifest if it has one."""
+    size = file.size or 0
+    end = file.url.read(max(0, size - _TAIL_BYTES)) or b""
+    if _LEDGER_MARK in end and end.endswith(b"PAR1"):
+        end = file.url.read(max(0, size - 8 - int.from_bytes(end[-8:-4], "little"))) or b""
+    with copy.open("wb") as hollow:
+        hollow.seek(max(0, size - len(end)))
+        hollow.write(end)
+
+
+def _parse_manifest(path: Location, text: bytes) -> JsonObject:
     try:
-        text = (
-            (path / MANIFEST).read_bytes()
-            if path.is_dir()
-            else pq.read_metadata(path).metadata[MANIFEST_KEY.encode()]
-        )
         manifest: JsonObject = json.loads(text)
         known = manifest["format"] == MANIFEST_FORMAT
         if not _is_manifest(manifest):
             raise TypeError
         if known and not all(isinstance(shard["file"], str) for shard in manifest["shards"]):
             raise TypeError
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"{path} has no sound manifest. Write it again with batchspec pack.") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} has no sound manifest. Write it again with batchspec.") from None
     if not known:
         raise InputError(
             f"{path} has a manifest of format {manifest['format']}, from a later release. Upgrade batchspec."
@@ -80,7 +125,7 @@ def is_output_file(path: str) -> bool:
     """Whether a Parquet file has a manifest. A look at its end, where the ledger would be, spares most a parse."""
     with open(path, "rb") as file:
         file.seek(max(0, os.path.getsize(path) - _TAIL_BYTES))
-        if b'"tokens_out"' not in file.read():
+        if _LEDGER_MARK not in file.read():
             return False
     try:
         return read_manifest(path).get("rows") == describe_shard(Path(path)).rows

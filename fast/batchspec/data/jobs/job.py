@@ -24,12 +24,15 @@ from batchspec.data.readers.corpus import (
     read_corpora,
 )
 from batchspec.data.readers.finding.inputs import Found, Inputs, find_files
+from batchspec.data.readers.finding.mirrors import Fetching
+from batchspec.data.readers.formats import read_blocks
 from batchspec.data.readers.shapes import WEIGHT
-from batchspec.data.readers.source import FileSource
+from batchspec.data.readers.source import FileSource, describe_inputs
 from batchspec.data.readers.spool import CorpusPart
 from batchspec.data.writers.output import TMPDIR_ADVICE, drafting, writing_to
 from batchspec.data.writers.tables import dataset_files
 from batchspec.fast.core.gathering import lengths_of, read_columns
+from batchspec.fast.core.notes import Notes
 from batchspec.fast.core.rows import Rows, divide
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.planning.packer import find_untrainable
@@ -77,14 +80,7 @@ class Job:
 
     def notes(self) -> JsonObject:
         """What the reader read, and what it did not use."""
-        return {
-            "files_read": self.found.names(),
-            "columns_left_out": self.corpus.left_out,
-            "files_passed_over": list(self.found.passed_over),
-            "why_passed_over": self.found.passed_over_by_reason(),
-            "first_bad_rows": self.corpus.faults,
-            "notes": self.corpus.notes.to_dict(),
-        }
+        return reader_notes(self.found, self.corpus.left_out, self.corpus.faults, self.corpus.notes)
 
     def measure(
         self, packings: Sequence[PackingOptions] = (), group: int | None = None
@@ -150,17 +146,13 @@ class Job:
 
         def manifest() -> JsonObject:
             command, options, ledger = describe()
-            files = [(source, path) for source in self.sources for path in source.files]
             digests = self.digests()
             return {
                 "format": MANIFEST_FORMAT,
                 "contract": CONTRACT_VERSION,
                 "command": command,
-                "options": options | self._reading_options(),
-                "inputs": [
-                    {"name": path.name if len(source.files) > 1 else Path(source.name).name, "sha256": digest}
-                    for (source, path), digest in zip(files, digests)
-                ],
+                "options": options | describe_reading(self.reading),
+                "inputs": describe_inputs(self.sources, digests),
                 "input_hash": input_hash(digests),
                 "columns": columns,
                 "rows": sum(shard["rows"] for shard in listed),
@@ -205,11 +197,24 @@ class Job:
         (draft / MANIFEST).write_text(json.dumps(described, indent=2) + "\n")
         return described
 
-    def _reading_options(self) -> JsonObject:
-        tokenizing = vars(self.reading.tokenizing) if self.reading.tokenizing else {}
-        optional = {name: getattr(self.reading, name) for name in ("separator_id", "token_type", "split")}
-        given = {name: value for name, value in optional.items() if value is not None}
-        return {**tokenizing, **given, "skip_bad_rows": self.reading.skip_bad_rows}
+
+def describe_reading(reading: ReadOptions) -> JsonObject:
+    """The options of reading, for a manifest."""
+    tokenizing = vars(reading.tokenizing) if reading.tokenizing else {}
+    optional = {name: getattr(reading, name) for name in ("separator_id", "token_type", "split")}
+    given = {name: value for name, value in optional.items() if value is not None}
+    return {**tokenizing, **given, "skip_bad_rows": reading.skip_bad_rows}
+
+
+def reader_notes(found: Found, left_out: list[str], faults: list[str], notes: Notes) -> JsonObject:
+    return {
+        "files_read": found.names(),
+        "columns_left_out": left_out,
+        "files_passed_over": list(found.passed_over),
+        "why_passed_over": found.passed_over_by_reason(),
+        "first_bad_rows": faults,
+        "notes": notes.to_dict(),
+    }
 
 
 def join_jobs(jobs: Sequence[Job]) -> Job:
@@ -228,7 +233,7 @@ def open_jobs(
     groups: Sequence[Inputs], reading: ReadOptions, running: Running, target: Target | None = None
 ) -> Iterator[list[Job]]:
     """Read each group of inputs as a corpus. With a target, what a job writes is published when the block ends."""
-    found = [find_files(inputs, reading.split) for inputs in groups]
+    found = [find_files(inputs, reading.split, reading.storage_options) for inputs in groups]
     if sum(group.paths.count(None) for group in found) > 1:
         raise InputError("give standard input at most once.")
     with ExitStack() as stack:
@@ -241,7 +246,8 @@ def open_jobs(
         engine = stack.enter_context(
             start_engine(running.engine, folder, running.ray_address, running.workers)
         )
-        sources = [group.sources(folder) for group in found]
+        fetching = Fetching(stack, uses_cache=engine.local)
+        sources = [_sources_of(group, folder, fetching, reading.head) for group in found]
         stamps = [stamp for group in sources for source in group for stamp in source.stamps]
         engine.require_visible(stamps)
         with unchanged(stamps):
@@ -252,6 +258,20 @@ def open_jobs(
                 Job(corpus, reading, its_sources, group, folder, engine, running.progress, its_digests)
                 for corpus, its_sources, group, its_digests in zip(corpora, sources, found, digests)
             ]
+
+
+def _sources_of(found: Found, folder: Path, fetching: Fetching, head: int | None) -> list[FileSource]:
+    """To read the first rows of files at URLs, only the files that hold them are fetched."""
+    if head is None or len(found.remote()) < len(found.paths):
+        return found.sources(folder, fetching)
+    sources: list[FileSource] = []
+    for path in found.paths:
+        sources += Found([path]).sources(folder, fetching)
+        if sources[-1].format != "tokens":  # The documents of those are not known yet.
+            for block in read_blocks(sources[-1]):
+                if (head := head - len(block)) <= 0:
+                    return sources
+    return sources
 
 
 def _hashing(sources: list[FileSource], engine: Engine, eagerly: bool) -> Callable[[], list[str]]:

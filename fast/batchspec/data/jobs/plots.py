@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batchspec.data.jobs.stats import Comparison
+from batchspec.data.remote.urls import Location
 from batchspec.data.writers.output import check_target, drafting
 from batchspec.data.writers.ownership import PICTURE_ENDINGS, PICTURE_MARK, own_picture
 from batchspec.fast import DDSampler, MixedSampler
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def check_plot(path: Path) -> None:
+def check_plot(path: Location) -> None:
     """Fail before the work, not after it."""
     if path.suffix.lower() not in PICTURE_ENDINGS:
         raise OptionError(f"the picture {path} needs one of the endings {', '.join(PICTURE_ENDINGS)}.")
@@ -31,7 +31,7 @@ def check_plot(path: Path) -> None:
 
 @contextmanager
 def figure(
-    path: Path, columns: int = 1, rows: int = 1, size: tuple[float, float] = (11, 4)
+    path: Location, columns: int = 1, rows: int = 1, size: tuple[float, float] = (11, 4)
 ) -> Iterator[list["Axes"]]:
     """Give axes to draw on, and then save them to `path`."""
     canvas = require("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
@@ -58,7 +58,7 @@ def draw_schedule(axes: "Axes", sampler: DDSampler) -> None:
 
 
 def plot_buckets(
-    path: Path, buckets: Sequence[dict[str, int]], sampler: DDSampler | None, title: str
+    path: Location, buckets: Sequence[dict[str, int]], sampler: DDSampler | None, title: str
 ) -> None:
     """Each bucket's share of the tokens, and the sequence length over the steps."""
     with figure(path, columns=2) as (shares, steps):
@@ -78,7 +78,7 @@ def plot_buckets(
             draw_schedule(steps, sampler)
 
 
-def plot_mixture(path: Path, sampler: MixedSampler) -> None:
+def plot_mixture(path: Location, sampler: MixedSampler) -> None:
     """Each source's share in each stage, and its passes over the steps."""
     names = list(sampler.usage())
     labels = [name.replace("$", r"\$") for name in names]  # Or matplotlib would read them as formulas.
@@ -100,7 +100,7 @@ def plot_mixture(path: Path, sampler: MixedSampler) -> None:
             passes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
-def plot_lengths(path: Path, lengths: Ints, results: Sequence[Comparison]) -> None:
+def plot_lengths(path: Location, lengths: Ints, results: Sequence[Comparison]) -> None:
     """The lengths, and how full each layout is at each max_length."""
     with figure(path, columns=2) as (histogram, fills):
         edges = np.unique(np.geomspace(max(1, lengths.min()), lengths.max() + 2, 60).astype(int))

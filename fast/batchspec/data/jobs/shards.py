@@ -12,6 +12,7 @@ import pyarrow as pa
 from batchspec.data.engines import Advance
 from batchspec.data.manifest import MANIFEST_KEY
 from batchspec.data.readers.corpus import Corpus
+from batchspec.data.remote.urls import Location
 from batchspec.data.writers.output import start_flush
 from batchspec.data.writers.tables import write_arrow, write_parquet
 from batchspec.fast.core.gathering import gather_table, read_columns
@@ -29,7 +30,7 @@ _GROUP_TOKENS = 2**22
 class Target:
     """Where a command writes: one Parquet file if `single`, and otherwise a folder of shards."""
 
-    path: Path
+    path: Location
     format: str
     shard_tokens: int
     single: bool
@@ -37,7 +38,7 @@ class Target:
 
 
 def choose_target(
-    path: Path, kind: str | None, shard_tokens: int | None, overwrite: bool, folder: bool = False
+    path: Location, kind: str | None, shard_tokens: int | None, overwrite: bool, folder: bool = False
 ) -> Target:
     """A name that ends in ``.parquet`` is one file, unless shards are asked for. Any other is a folder."""
     ending = path.suffix.lower()

@@ -1,6 +1,6 @@
 """The one reader: any input becomes memory-mapped Arrow tables of tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -15,12 +15,13 @@ from batchspec.data.readers.detection import detect_shape
 from batchspec.data.readers.formats import PART_BYTES, split
 from batchspec.data.readers.origins import SavedOrigins
 from batchspec.data.readers.schemas import conform, widest_schema
-from batchspec.data.readers.shapes import PADDING_MASK
+from batchspec.data.readers.shapes import PADDING_MASK, Tokenized
 from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.spool import SHOWN_FAULTS, CorpusPart, Spool, count_rows
 from batchspec.data.readers.texts import Text
 from batchspec.data.readers.tokens.documents import check_token_options, find_documents
 from batchspec.data.readers.tokens.layouts import TokenType
+from batchspec.data.remote.urls import StorageOptions
 from batchspec.fast.chats.encoding import Tokenizing
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.fast.core.notes import Notes
@@ -47,6 +48,7 @@ class ReadOptions:
         separator_id: The token between the documents of a token file that has no index.
         token_type: The type of the tokens in a file that does not state it.
         split: The split to read, of inputs that have several.
+        storage_options: What fsspec needs to reach inputs at URLs.
         sample: A number of rows to pick at random.
         head: A number of rows to read from the start.
     """
@@ -57,6 +59,7 @@ class ReadOptions:
     separator_id: int | None = None
     token_type: TokenType | None = None
     split: str | None = None
+    storage_options: StorageOptions | None = None
     sample: int | None = None
     head: int | None = None
 
@@ -136,8 +139,7 @@ def _read_corpus(
         head=options.head,
     )
     shape = detect_shape(sources, options.tokenizing, options.columns, options.skip_bad_rows)
-    if options.columns is None:
-        _require_masks_on_all_or_none(sources)
+    check_masks_of_token_files(sources, options)
     size = sum(source.size for source in sources)
     pieces = _bundle([piece for source in sources for piece in split(source)])
     spools = [
@@ -164,28 +166,41 @@ def _read_corpus(
         notes.extend(spool.notes)
         used |= spool.used
         columns |= spool.columns
-    needless = shape.needless(notes) if isinstance(shape, Text) else []
-    parts = [
-        replace(part, schema=_without(part.schema, needless)) for spool in spools for part in spool.parts
-    ]
-    schema = widest_schema([part.schema for part in parts] or [_without(shape.schema, needless)])
+    parts = [part for spool in spools for part in spool.parts]
+    schema, left_out = settle_columns(shape, [part.schema for part in parts], notes, columns, used)
+    parts = [replace(part, schema=_only(part.schema, schema.names)) for part in parts]
     parts = conform(parts, schema, folder, engine)
     faults = [fault for spool in spools for fault in spool.faults][:SHOWN_FAULTS]
     bad_rows = sum(spool.bad_rows for spool in spools)
     if bad_rows and not parts:
         raise InputError(f"every row is bad. {faults[0]}.", "PACK-12")
-    if not isinstance(shape, Text):
-        used = {*schema.names, PADDING_MASK}
-    left_out = [name for name in columns if name not in used]
     origins, is_text = [spool.origins for spool in spools], isinstance(shape, Text)
-    corpus = Corpus(parts, schema, left_out, bad_rows, faults, total, notes, "tools" in used, origins, is_text)
+    corpus = Corpus(
+        parts, schema, left_out, bad_rows, faults, total, notes, "tools" in used, origins, is_text
+    )
     if not isinstance(shape, Text) and options.columns is None:
         shape.refuse_masks(corpus.table, left_out)
     return corpus
 
 
-def _without(schema: pa.Schema, names: list[str]) -> pa.Schema:
-    return pa.schema(field for field in schema if field.name not in names) if names else schema
+def settle_columns(
+    shape: Tokenized | Text,
+    schemas: list[pa.Schema],
+    notes: Notes,
+    seen: Iterable[str],
+    used: Collection[str],
+) -> tuple[pa.Schema, list[str]]:
+    """Once all the rows are read: the schema of the corpus, and those of the `seen` columns that are left out."""
+    schema = widest_schema(schemas or [shape.schema])
+    if isinstance(shape, Text):
+        schema = _only(schema, set(schema.names).difference(shape.needless(notes)))
+    else:
+        used = {*schema.names, PADDING_MASK}
+    return schema, [name for name in seen if name not in used]
+
+
+def _only(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
+    return pa.schema(field for field in schema if field.name in names)
 
 
 def _bundle(pieces: list[FileSource]) -> list[list[FileSource]]:
@@ -222,11 +237,12 @@ def join_corpora(corpora: Sequence[Corpus], folder: Path, engine: Engine) -> Cor
     )
 
 
-def _require_masks_on_all_or_none(sources: list[FileSource]) -> None:
+def check_masks_of_token_files(sources: list[FileSource], options: ReadOptions) -> None:
+    """All of them have a mask, or none."""
     layouts = [source.documents.layout for source in sources if source.documents is not None]
     masked = [layout.name for layout in layouts if layout.mask is not None]
     unmasked = [layout.name for layout in layouts if layout.mask is None]
-    if masked and unmasked:
+    if masked and unmasked and options.columns is None:
         raise InputError(
             f"{masked[0]} has a .loss file, and {unmasked[0]} has none. Copy it if it is missing. "
             "To train on every token, pass --column input_ids (columns, in Python)."

@@ -48,6 +48,10 @@ def detect_shape(
     return shape
 
 
+def has_rows(source: FileSource, skip_bad_rows: bool) -> bool:
+    return next(_first_rows(source, skip_bad_rows), None) is not None
+
+
 def _first_rows(source: FileSource, skip_bad_rows: bool) -> Iterator[Record]:
     if source.format in ("megatron", "tokens"):  # Their columns are known.
         has_mask = source.documents is not None and source.documents.layout.mask is not None

@@ -49,7 +49,9 @@ class OriginLog:
         follows = self._expected == (stretch, int(records[0]))
         firsts = np.flatnonzero(np.diff(records, prepend=records[0] - follows) != 1)
         if len(firsts):
-            self._runs.append(np.stack([self.documents + firsts, np.full(len(firsts), stretch), records[firsts]], 1))
+            self._runs.append(
+                np.stack([self.documents + firsts, np.full(len(firsts), stretch), records[firsts]], 1)
+            )
         self.documents += len(records)
         self._expected = stretch, int(records[-1]) + 1
 

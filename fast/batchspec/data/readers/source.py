@@ -1,11 +1,13 @@
 """One input file, or part of one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from batchspec.data.readers.tokens.layouts import TokenLayout, map_array, side_files
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.storage.stamps import Stamp
+from batchspec.spec.shapes import JsonObject
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,15 @@ class FileSource:
     def size(self) -> int:
         """The bytes of its files."""
         return sum(stamp.size for stamp in self.stamps)
+
+
+def describe_inputs(sources: Sequence[FileSource], digests: Sequence[str]) -> list[JsonObject]:
+    """A manifest's entry for each of their files."""
+    files = [(source, path) for source in sources for path in source.files]
+    return [
+        {"name": path.name if len(source.files) > 1 else Path(source.name).name, "sha256": digest}
+        for (source, path), digest in zip(files, digests)
+    ]
 
 
 def sibling(path: Path, suffix: str) -> Path:

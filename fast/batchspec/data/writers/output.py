@@ -3,16 +3,21 @@
 import errno
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from batchspec.data.writers.ownership import Proof, own_rows
+from batchspec.data.remote.urls import Location, RemoteFile, Url
+from batchspec.data.writers.ownership import Proof, exists_already, not_ours, own_rows
+from batchspec.data.writers.uploads import check_url, upload_draft
 from batchspec.spec import OptionError
 
 TMPDIR_ADVICE = "Free some space there, or set TMPDIR to a folder on a larger disk."
+InputStatus = os.stat_result | RemoteFile
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)  # NumPy's short writes have no number.
 
 
@@ -24,42 +29,39 @@ def _entries(path: Path) -> Iterator[Path]:
             yield from _entries(child)
 
 
-def check_target(target: Path, overwrite: bool, proof: Proof) -> None:
+def check_target(target: Location, overwrite: bool, proof: Proof) -> None:
     """Refuse to replace anything that `proof` does not show to be ours. An empty folder or file holds nothing."""
+    if isinstance(target, Url):
+        check_url(target, overwrite, proof)
+        return
     target = Path(os.path.realpath(target))
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     if not overwrite:
-        raise OptionError(
-            f"{target} exists already. Pass --overwrite to replace it, or choose another output."
-        )
+        raise exists_already(target)
     if target.is_file() and target.stat().st_size == 0:
         return
     ours = set(proof(target)) if target.is_file() or target.is_dir() else set()
     if not ours:
-        raise OptionError(
-            f"{target} was not written by batchspec, or was changed since, so it is not replaced. "
-            "Choose another name, or remove it yourself."
-        )
+        raise not_ours(target)
     for entry in _entries(target):
         if entry.is_symlink() or not (entry.is_dir() or entry in ours):
-            raise OptionError(
-                f"{target} holds {entry.relative_to(target)}, which was not written by batchspec, or was changed "
-                "since, so it is not replaced. Move or remove that file, or choose another output."
-            )
+            raise not_ours(target, entry.relative_to(target))
 
 
-def _refuse_inputs(output: Path, places: Iterable[Path], inputs: Iterable[os.stat_result]) -> None:
+def _is_an_input(output: Location) -> OptionError:
+    return OptionError(f"the output {output} is also an input, or holds one. Choose another output.")
+
+
+def _refuse_inputs(output: Path, places: Iterable[Path], inputs: Iterable[InputStatus]) -> None:
     """Files are compared, and not names, so that links and a redirected standard input count too."""
-    identities = {(status.st_dev, status.st_ino) for status in inputs}
+    identities = {(status.st_dev, status.st_ino) for status in inputs if isinstance(status, os.stat_result)}
     for place in filter(Path.exists, places):
         for entry in _entries(place):
             with suppress(FileNotFoundError):  # Another run may be at work there.
                 status = entry.lstat()
                 if (status.st_dev, status.st_ino) in identities:
-                    raise OptionError(
-                        f"the output {output} is also an input, or holds one. Choose another output."
-                    )
+                    raise _is_an_input(output)
 
 
 @contextmanager
@@ -80,12 +82,54 @@ def writing_to(place: Path, way_out: str) -> Iterator[None]:
 
 @contextmanager
 def drafting(
-    output: Path, inputs: Iterable[os.stat_result], overwrite: bool, proof: Proof = own_rows
+    output: Location, inputs: Iterable[InputStatus], overwrite: bool, proof: Proof = own_rows
 ) -> Iterator[Path]:
-    """Give a work folder beside `output`. What the block leaves there as ``draft`` then becomes the output.
+    """Give a work folder. What the block leaves there as ``draft`` then becomes the output."""
+    if isinstance(output, Url):
+        with staging(output, inputs) as work:
+            check_url(output, overwrite, proof)
+            yield work
+            upload_draft(work / "draft", output, check_url(output, overwrite, proof))
+        return
+    with claiming(output, inputs, overwrite, proof) as claim:
+        yield claim.work
+        check_target(claim.target, overwrite, proof)
+        claim.publish(claim.work / "draft")
 
-    The folder is removed afterwards. If the process is killed, the next run for this output removes it.
-    """
+
+@contextmanager
+def staging(output: Url, inputs: Iterable[InputStatus]) -> Iterator[Path]:
+    """Give a temporary work folder for an output at a URL."""
+    if any(isinstance(status, RemoteFile) and output.holds(status.url) for status in inputs):
+        raise _is_an_input(output)
+    with (
+        tempfile.TemporaryDirectory(prefix="batchspec-") as work,
+        writing_to(Path(work).parent, TMPDIR_ADVICE),
+    ):
+        yield Path(work)
+
+
+class Claim(NamedTuple):
+    """A local output that this run alone writes. What it leaves in `shelf` stays until some run publishes."""
+
+    target: Path
+    work: Path
+    shelf: Path
+
+    def publish(self, draft: Path) -> None:
+        for path in [draft, *draft.rglob("*")]:
+            if path.is_file():
+                flush(path)
+        if self.target.exists() and not (draft.is_file() and self.target.is_file()):
+            # No rename replaces a folder. If the run ends here, the next one puts the earlier output back.
+            os.rename(self.target, self.work / "previous")
+        os.replace(draft, self.target)
+        shutil.rmtree(self.shelf, ignore_errors=True)
+
+
+@contextmanager
+def claiming(output: Path, inputs: Iterable[InputStatus], overwrite: bool, proof: Proof) -> Iterator[Claim]:
+    """The work folder lies beside `output`, and is removed afterwards: by the next run, if this one is killed."""
     target = Path(os.path.realpath(output))
     if target == target.parent:
         raise OptionError(f"the output cannot be {target}. Name a folder in it.")
@@ -100,9 +144,7 @@ def drafting(
             shutil.rmtree(work, ignore_errors=True)
             check_target(target, overwrite, proof)
             work.mkdir()
-            yield work
-            check_target(target, overwrite, proof)
-            _publish(work, target)
+            yield Claim(target, work, home / "shelf")
         finally:
             _restore(work, target)
             shutil.rmtree(work, ignore_errors=True)
@@ -112,7 +154,7 @@ def _is_home(home: Path) -> bool:
     """Whether a folder holds only what a run leaves there."""
     if home.is_symlink() or not home.is_dir():
         return False
-    return all(child.name in ("lock", "work") and not child.is_symlink() for child in home.iterdir())
+    return all(child.name in ("lock", "work", "shelf") and not child.is_symlink() for child in home.iterdir())
 
 
 @contextmanager
@@ -128,7 +170,8 @@ def _locked(home: Path, output: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        shutil.rmtree(home, ignore_errors=True)
+        if not (home / "shelf").exists():
+            shutil.rmtree(home, ignore_errors=True)
         lock.release()
 
 
@@ -139,7 +182,7 @@ def start_flush(path: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Make a file durable. A full disk may show only now."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
@@ -148,14 +191,3 @@ def _flush(path: Path) -> None:
 def _restore(work: Path, target: Path) -> None:
     if (work / "previous").exists() and not target.exists():
         os.rename(work / "previous", target)
-
-
-def _publish(work: Path, target: Path) -> None:
-    draft = work / "draft"
-    for path in [draft, *draft.rglob("*")]:
-        if path.is_file():
-            _flush(path)
-    if target.exists() and not (draft.is_file() and target.is_file()):
-        # No rename replaces a folder. If the run ends here, the next one puts the earlier output back.
-        os.rename(target, work / "previous")
-    os.replace(draft, target)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from batchspec.data.manifest import MANIFEST, describe_shard, read_manifest
+from batchspec.data.manifest import MANIFEST, describe_shard, hash_file, read_manifest
 from batchspec.data.writers.tables import dataset_files
-from batchspec.spec import InputError
+from batchspec.spec import InputError, OptionError
 from batchspec.spec.shapes import JsonObject
 
 Proof = Callable[[Path], Collection[Path]]
@@ -15,6 +15,23 @@ PICTURE_MARK = "Drawn by batchspec"
 
 PICTURE_ENDINGS = (".png", ".svg", ".pdf")
 _MOST_PICTURE_BYTES = 2**26
+
+
+def exists_already(target: object) -> OptionError:
+    return OptionError(f"{target} exists already. Pass --overwrite to replace it, or choose another output.")
+
+
+def not_ours(target: object, file: object = None) -> OptionError:
+    """The refusal to replace an output, or a folder that holds this `file`."""
+    if file is None:
+        return OptionError(
+            f"{target} was not written by batchspec, or was changed since, so it is not replaced. "
+            "Choose another name, or remove it yourself."
+        )
+    return OptionError(
+        f"{target} holds {file}, which was not written by batchspec, or was changed "
+        "since, so it is not replaced. Move or remove that file, or choose another output."
+    )
 
 
 def own_picture(path: Path) -> list[Path]:
@@ -38,6 +55,9 @@ def own_rows(output: Path) -> list[Path]:
         if _is_as_described(output / shard["file"], shard, manifest)
     ]
     pictures = [picture for path in output.iterdir() for picture in own_picture(path)]
+    for index in (shard["index"] for shard in manifest["shards"] if "index" in shard):
+        if (path := output / index["file"]).is_file() and hash_file(path) == index["sha256"]:
+            shards.append(path)
     return [output / MANIFEST, *shards, *_own_dataset_files(output, manifest), *pictures]
 
 

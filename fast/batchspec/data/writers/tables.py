@@ -10,6 +10,8 @@ import pyarrow as pa
 
 from batchspec.spec.shapes import JsonObject
 
+DATASET_FILES = ("state.json", "dataset_info.json")
+
 # A dictionary of token ids takes more than twice as long to write, for about the same size.
 _PARQUET = {
     "use_dictionary": False,

@@ -46,6 +46,13 @@ class Tokenizing:
             check_choice("cut_turns", self.cut_turns, CUT_TURNS, "CHAT-3")
             check_integer("max_length", self.cut_length, "CHAT-3")
 
+    @property
+    def name(self) -> str | None:
+        """What loads the tokenizer again, from any folder."""
+        given = self.tokenizer
+        name = os.fspath(given) if isinstance(given, str | os.PathLike) else self.load().name_or_path
+        return os.path.abspath(name) if os.path.exists(name) else name or None
+
     def load(self) -> "PreTrainedTokenizerBase":
         if isinstance(self.tokenizer, str | os.PathLike):
             return load_tokenizer(os.fspath(self.tokenizer), self.eos_token)

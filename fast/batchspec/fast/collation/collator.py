@@ -64,7 +64,9 @@ class Collator:
     def gather(self, store: TokenStore, indices: Iterable[int]) -> Batch:
         """Make the batch of the store's examples at `indices`, on the store's device. Of none, it is all padding."""
         checked = read_indices(indices, len(as_store(store)))
-        return self._judge.accept(store, checked, self._compose(store, checked, self._composer.options.padding_free))
+        return self._judge.accept(
+            store, checked, self._compose(store, checked, self._composer.options.padding_free)
+        )
 
     def gather_rows(self, store: TokenStore, rows: AnyRows) -> Batch:
         """Make the batch of rows of ``(document, start, length)``, such as a sampler's step."""

@@ -79,7 +79,7 @@ def picking(store: TokenStore, documents: Ints) -> Iterator[tuple[ArrowSource, I
     try:
         yield source, numbers
     except InputError as error:
-        if error.rule in ("COLL-14", "COLL-15"):
+        if error.rule in ("COLL-14", "PACK-12"):
             error.add_note(
                 "The examples are numbered within this batch. In the store, they are "
                 f"{np.array2string(distinct, separator=', ', threshold=64)}."

@@ -95,7 +95,7 @@ class ShardedStore(TokenStore):
         self._origins, self._watch = files, files.watch
 
     @cached_property
-    def _table(self) -> pa.Table:  # type: ignore[override]
+    def _table(self) -> pa.Table:
         numbers = list(range(len(self._files.firsts) - 1))
         self._files.fetch(numbers, wait=True)
         batches = [batch for number in numbers for batch in self._files.shard(number).batches]

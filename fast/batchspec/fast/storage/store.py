@@ -361,7 +361,9 @@ class _Concatenation(TokenStore):
 
     @property
     def total_tokens(self) -> int:
-        return sum(part.total_tokens for part in self._parts) if self._indices is None else super().total_tokens
+        return (
+            sum(part.total_tokens for part in self._parts) if self._indices is None else super().total_tokens
+        )
 
     @property
     def shard_sizes(self) -> Ints:

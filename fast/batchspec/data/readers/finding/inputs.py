@@ -4,12 +4,14 @@ import os
 import shutil
 import stat
 import sys
+import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from batchspec.data.readers.finding.listings import read_listing
+from batchspec.data.readers.finding.mirrors import Fetching, Mirror, RemoteInput
 from batchspec.data.readers.finding.splits import (
     OPTION,
     InputFiles,
@@ -21,9 +23,9 @@ from batchspec.data.readers.finding.walking import Candidate, Reason, Walk, fixe
 from batchspec.data.readers.formats.identify import DATATROVE_SIDES, ENDINGS, identify
 from batchspec.data.readers.source import FileSource, sibling
 from batchspec.data.readers.tokens.layouts import side_files
+from batchspec.data.remote.urls import RemoteFile, StorageOptions, Url, locate
 from batchspec.fast.storage.stamps import Stamp
 from batchspec.spec import InputError, OptionError
-from batchspec.spec.options.paths import refuse_url
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _STANDARD_INPUT = "standard input"
@@ -38,7 +40,7 @@ class Found:
         passed_over: The other files and folders that were met, and why they are not read.
     """
 
-    paths: list[Path | None] = field(default_factory=list)
+    paths: list[Path | RemoteInput | None] = field(default_factory=list)
     passed_over: dict[str, Reason] = field(default_factory=dict)
 
     def names(self) -> list[str]:
@@ -51,20 +53,27 @@ class Found:
         return by_reason
 
     def files(self) -> list[Path]:
-        """Every file that will be read."""
-        return [file for path in self.paths if path is not None for file in _with_partners(path)]
+        """Every local file that will be read."""
+        return [file for path in self.paths if isinstance(path, Path) for file in _with_partners(path)]
 
-    def statuses(self) -> list[os.stat_result]:
+    def statuses(self) -> list[os.stat_result | RemoteFile]:
         """The status of every file that will be read, and of standard input if that will."""
         piped = [os.fstat(sys.stdin.fileno())] if None in self.paths else []
-        return piped + [path.stat() for path in self.files()]
+        remote = [file for each in self.remote() for file in each.files.values()]
+        return [*piped, *remote, *(path.stat() for path in self.files())]
 
-    def sources(self, folder: Path) -> list[FileSource]:
+    def remote(self) -> list[RemoteInput]:
+        return [path for path in self.paths if isinstance(path, RemoteInput)]
+
+    def sources(self, folder: Path, fetching: Fetching) -> list[FileSource]:
         """Stamp each file, and tell its format. What can be read only once, such as a pipe, is copied to `folder`."""
         sources = []
+        fetching.fetch(self.remote(), folder / "fetched")
         for number, (path, name) in enumerate(zip(self.paths, self.names())):
             otherwise = None
-            if path is None or not stat.S_ISREG(path.stat().st_mode):
+            if isinstance(path, RemoteInput):
+                path = folder / "fetched" / next(iter(path.files))
+            elif path is None or not stat.S_ISREG(path.stat().st_mode):
                 path, otherwise = _copy(path, folder / f"piped-{number}"), "csv"
             source = FileSource(path.absolute(), name, "", stamps=tuple(map(Stamp.of, _with_partners(path))))
             sources.append(replace(source, format=identify(source.path, name, otherwise)))
@@ -87,15 +96,44 @@ def _copy(pipe: Path | None, copy: Path) -> Path:
     return copy
 
 
-def find_files(inputs: Inputs, split: str | None = None) -> Found:
-    """The files, in the order given. Those of a folder or a glob are sorted by path, with numbers by value."""
+def list_entries(inputs: Inputs, split: str | None) -> list[str]:
+    """What the user names, checked."""
     if split is not None and not (isinstance(split, str) and split):
         raise OptionError(f"{OPTION} is {split!r}. Give the name of a split, such as train.")
     entries = [os.fspath(inputs)] if isinstance(inputs, str | os.PathLike) else list(map(str, inputs))
     if not entries or entries.count("-") > 1:
         raise InputError("give at least one input, and standard input at most once.")
+    return entries
+
+
+def find_files(
+    inputs: Inputs, split: str | None = None, storage_options: StorageOptions | None = None
+) -> Found:
+    """The files, in the order given. Those of a folder or a glob are sorted by path, with numbers by value."""
+    entries = list_entries(inputs, split)
+    located = [locate(entry, storage_options) for entry in entries]
+    entries = [
+        str(path) if entry.lower().startswith("file://") else entry for entry, path in zip(entries, located)
+    ]
+    if not any(isinstance(path, Url) for path in located):
+        return _find(entries, split, is_hollow=lambda entry: False)
+    with tempfile.TemporaryDirectory(prefix="batchspec-") as folder, (mirror := Mirror(folder)).naming_urls():
+        entries = [mirror.add(url) if isinstance(url, Url) else entry for entry, url in zip(entries, located)]
+        found = _find(entries, split, mirror.holds)
+        return Found(
+            [
+                mirror.remote_input(_with_partners(path))
+                if isinstance(path, Path) and mirror.holds(path)
+                else path
+                for path in found.paths
+            ],
+            {mirror.as_urls(path): reason for path, reason in found.passed_over.items()},
+        )
+
+
+def _find(entries: list[str], split: str | None, is_hollow: Callable[[str], bool]) -> Found:
     passed_over: dict[str, Reason] = {}
-    met = {entry: _files_of(entry, passed_over) for entry in entries if entry != "-"}
+    met = {entry: _files_of(entry, passed_over, is_hollow(entry)) for entry in entries if entry != "-"}
     wanted = choose_split(met, split)
     chosen: list[str | None] = []
     for entry in entries:
@@ -106,11 +144,10 @@ def find_files(inputs: Inputs, split: str | None = None) -> Found:
     passed_over |= {path: Reason.SPLIT for _, paths in met.values() for path in paths}
     for path in chosen:
         passed_over.pop(path or "", None)
-    return Found(_without_side_files(_one_for_each_pair(chosen)), dict(sorted(passed_over.items())))
+    return Found([*_without_side_files(_one_for_each_pair(chosen))], dict(sorted(passed_over.items())))
 
 
-def _files_of(entry: str, passed_over: dict[str, Reason]) -> InputFiles:
-    refuse_url(entry)
+def _files_of(entry: str, passed_over: dict[str, Reason], is_hollow: bool) -> InputFiles:
     # A name that exists is never taken as a pattern, whatever characters it has.
     if os.path.isdir(entry):
         walk = Walk(os.path.join(str(Path(entry)), "").removeprefix(os.curdir + os.sep))
@@ -130,10 +167,10 @@ def _files_of(entry: str, passed_over: dict[str, Reason]) -> InputFiles:
         first = next((f" {path} is passed over: {why.value}." for path, why in walk.passed_over.items()), "")
         raise InputError(f"{entry} holds no data file.{first} Known endings: {', '.join(ENDINGS)}.")
     passed_over |= walk.passed_over
-    return InputFiles(walk.root, _least_doubted(candidates, passed_over))
+    return InputFiles(walk.root, _least_doubted(candidates, passed_over, is_hollow))
 
 
-def _least_doubted(candidates: list[Candidate], passed_over: dict[str, Reason]) -> list[str]:
+def _least_doubted(candidates: list[Candidate], passed_over: dict[str, Reason], is_hollow: bool) -> list[str]:
     """Outputs of batchspec are read only where there is no other data, and then they must be whole."""
     doubts = {candidate.doubt for candidate in candidates}
     least = next(doubt for doubt in (None, Reason.OUTPUT, Reason.UNLISTED) if doubt in doubts)
@@ -141,7 +178,7 @@ def _least_doubted(candidates: list[Candidate], passed_over: dict[str, Reason]) 
     paths = [path for path, doubt in candidates if doubt == least]
     if least is Reason.OUTPUT:
         for listing in filter(None, map(read_listing, dict.fromkeys(map(os.path.dirname, paths)))):
-            listing.require_whole()
+            listing.require_whole(is_hollow)
     return paths
 
 

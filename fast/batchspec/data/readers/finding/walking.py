@@ -175,12 +175,13 @@ class Walk:
     def _listed(self, listing: Listing) -> list[Candidate]:
         if not listing.is_output:  # An output is checked once it is known to be read.
             listing.require_whole()
-        for folder, _, names in os.walk(listing.folder):
+        for folder, inner, names in os.walk(listing.folder):
+            inner[:] = [name for name in inner if not (listing.is_output and name in ("_index", "_receipts"))]
             for name in names:
                 path = os.path.join(folder, name)
-                if path not in listing.rows and name not in LISTS:
+                if path not in listing.shards and name not in LISTS:
                     self.passed_over[path] = Reason.UNLISTED if format_by_name(name) else Reason.UNKNOWN
-        return [Candidate(path, Reason.OUTPUT if listing.is_output else None) for path in listing.rows]
+        return [Candidate(path, Reason.OUTPUT if listing.is_output else None) for path in listing.shards]
 
     def _judge(self, path: str, is_matched: bool, is_named: bool = False) -> Candidate | None:
         """A file that a pattern matched may have any ending. One that it names as hidden may be hidden."""
@@ -202,7 +203,7 @@ class Walk:
                     f"{path} is a link to a file that is missing. Fetch that file, or remove the link."
                 )
             reason = Reason.UNKNOWN
-        elif listing is not None and path not in listing.rows:
+        elif listing is not None and path not in listing.shards:
             return Candidate(path, Reason.UNLISTED)
         elif listing.is_output if listing is not None else kind == "parquet" and is_output_file(path):
             return Candidate(path, Reason.OUTPUT)

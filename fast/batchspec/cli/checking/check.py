@@ -3,7 +3,6 @@
 import re
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,35 +23,40 @@ def check(
     level: Annotated[
         str, Option(help="safe: only what a model would learn. exact: the reference's results.")
     ] = "safe",
-    known_failures: Annotated[Path | None, Option(help="A file of checks that are known to fail.")] = None,
+    known_failures: Annotated[
+        flags.Location | None, flags.location("A file of checks that are known to fail.")
+    ] = None,
     update_known_failures: Annotated[
         bool, Option("--update-known-failures", help="Record this run's failures in that file.")
     ] = False,
-    junit: Annotated[Path | None, Option(help="Also write the result to this file, as JUnit XML.")] = None,
+    junit: Annotated[
+        flags.Location | None, flags.location("Also write the result to this file, as JUnit XML.")
+    ] = None,
     seed: Annotated[int, Option(help="It decides the search.")] = 0,
     cases: Annotated[int, Option(help="How many inputs are drawn for each scenario.")] = 25,
+    storage_options: flags.StorageOptions = None,
     json: flags.Json = False,
 ) -> None:
     """Check an implementation against the contract. Exits with 1 if a check fails, or none could run."""
     if update_known_failures and known_failures is None:
         raise OptionError("--update-known-failures needs --known-failures, to name the file.")
-    if junit is not None and junit.is_file() and not _OUR_JUNIT.match(junit.read_bytes()):
-        raise OptionError(
-            f"{junit} was not written by batchspec, so it is not replaced. Choose another name."
-        )
 
     from batchspec import conformance
     from batchspec.conformance.known import write_known
+    from batchspec.data.writers.copies import local_copy
 
-    known = (
-        None if update_known_failures and known_failures and not known_failures.exists() else known_failures
-    )
-    with redirect_stdout(sys.stderr):  # An adapter may print.
-        report = conformance.check(adapter, level=level, known_failures=known, seed=seed, cases=cases)
-    if update_known_failures and known_failures:
-        write_known(known_failures, report)
-    if junit is not None:
-        junit.write_text(report.to_junit(), encoding="utf-8")
+    with local_copy(junit) as junit_file, local_copy(known_failures) as known_file:
+        if junit_file is not None and junit_file.is_file() and not _OUR_JUNIT.match(junit_file.read_bytes()):
+            raise OptionError(
+                f"{junit} was not written by batchspec, so it is not replaced. Choose another name."
+            )
+        known = None if update_known_failures and known_file and not known_file.exists() else known_file
+        with redirect_stdout(sys.stderr):  # An adapter may print.
+            report = conformance.check(adapter, level=level, known_failures=known, seed=seed, cases=cases)
+        if update_known_failures and known_file:
+            write_known(known_file, report)
+        if junit_file is not None:
+            junit_file.write_text(report.to_junit(), encoding="utf-8")
     if json:
         show_json(report.to_dict())
     else:

@@ -1,0 +1,1 @@
+"""Files at URLs, which fsspec reaches, and the local cache of them."""
