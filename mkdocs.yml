@@ -39,6 +39,7 @@ nav:
       - guides/chat-layouts.md
       - guides/files.md
       - guides/scale.md
+      - guides/buckets.md
   - Contract:
       - contract/index.md
       - contract/rules.md

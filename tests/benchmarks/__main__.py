@@ -9,7 +9,12 @@ from pathlib import Path
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
-GROUPS = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
+HERE = Path(__file__).parent
+MODULES = {
+    path.stem.removeprefix("bench_"): ".".join(path.relative_to(HERE).with_suffix("").parts)
+    for path in HERE.rglob("bench_*.py")
+}
+GROUPS = sorted(MODULES)
 
 parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
 parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; or GROUP.FUNCTION. Default: all")
@@ -26,7 +31,7 @@ if __name__ == "__main__":
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     for name in arguments.groups or GROUPS:
         group, _, only = name.partition(".")
-        module = importlib.import_module(f"tests.benchmarks.bench_{group}")
+        module = importlib.import_module(f"tests.benchmarks.{MODULES[group]}")
         for benchmark in module.BENCHMARKS:
             if only in ("", benchmark.__name__):
                 print(f"\n{group}.{benchmark.__name__}: {benchmark.__doc__}", flush=True)

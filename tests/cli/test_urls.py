@@ -75,8 +75,8 @@ def test_a_command_does_at_a_url_what_it_does_here(cli, command):
     assert set(os.listdir()) <= {"here", "cache", "tokenizer"}
 
 
-def test_the_files_of_a_check_may_be_at_urls(cli, tmp_path):
-    (tmp_path / "adapter.py").write_text("from batchspec.reference import pack as pack\n")
+def test_the_files_of_a_check_may_be_at_urls(cli):
+    Path("adapter.py").write_text("def pack(documents, max_length):\n    return []\n")
     command = "check adapter.py --cases 1 --junit memory://there/junit.xml --update-known-failures"
     cli(*command.split(), "--known-failures", "memory://there/known.json")
     assert b"<testsuite" in there()["junit.xml"]

@@ -44,10 +44,13 @@ def commands_in(folder, engine):
     commands = {
         "killed": ["pack", source, "--max-length", 64, "--shard-tokens", 999, "--output", out / "killed"],
         "text": ["pack", broken, "--max-length", 16, "--window", 40, "--skip-bad-rows"],
+        "store": ["tokenize", broken, "--shard-size", 4000, "--skip-bad-rows", "--output", out / "store"],
         "joining": ["stats", "in.jsonl", "--max-length", 16],
     }
     commands["text"] += ["--tokenizer", folder / "tokenizer", "--output", out / "text" / "one.parquet"]
+    commands["store"] += ["--tokenizer", folder / "tokenizer"]
     if engine == "ray":
+        commands["store"] += ["--workers", 1]
         commands["text"] += ["--workers", 1]
     return {name: [*map(str, command), "--json", "--engine", engine] for name, command in commands.items()}
 
@@ -100,7 +103,7 @@ def check_same_bytes_as_one_process(cli, folder, on_ray):
         report, expected = json.loads(on_ray[name]["out"]), json.loads(cli(*command).out)
         assert report | {"output": None} == expected | {"output": None}, name
     written = contents(folder / "ray")
-    assert {path.parts[0] for path in written} == {"killed", "text"}
+    assert {path.parts[0] for path in written} == {"killed", "text", "store"}
     assert written == contents(folder / "local")
 
 

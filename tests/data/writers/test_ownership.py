@@ -204,7 +204,7 @@ def failing_at(monkeypatch, number):
         return step
 
     with monkeypatch.context() as patch:
-        for name in ("check_target", "_flush"):
+        for name in ("check_target", "flush"):
             patch.setattr(output, name, interrupting(getattr(output, name)))
         patch.setattr(
             output.os, "replace", interrupting(output.os.replace)

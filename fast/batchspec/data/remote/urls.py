@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -144,7 +145,8 @@ class Url:
         for path, details in found.items():
             name = path.lstrip("/").removeprefix(top)
             if path.lstrip("/").startswith(top) and details["type"] == "file" and not path.endswith("/"):
-                files[name] = _remote_file(self / name, details)
+                file = _remote_file(self / name, details)
+                files[name] = file if file.size is not None else file.url.file() or file  # As over HTTP.
         return files
 
     def read(self, start: int | None = None) -> bytes | None:
@@ -213,8 +215,10 @@ class RemoteFile(NamedTuple):
 
 
 def _remote_file(url: Url, details: Mapping[str, Any]) -> RemoteFile:
-    version = next((str(details[key]).strip('"') for key in _VERSIONS if details.get(key)), None)
-    return RemoteFile(url, details.get("size"), version)
+    version = next((details[key] for key in _VERSIONS if details.get(key)), None)
+    if isinstance(version, datetime):  # A driver's listing may give the same time as a number.
+        version = version.timestamp()
+    return RemoteFile(url, details.get("size"), None if version is None else str(version).strip('"'))
 
 
 def transfer(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

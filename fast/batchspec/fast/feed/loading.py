@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from batchspec.fast.collation.collator import Collator, as_store
 from batchspec.fast.core.tensors import move_batch, tensors_in, working_on
 from batchspec.fast.core.threads import map_ahead
+from batchspec.fast.feed.fetching import fetching_ahead
 from batchspec.fast.storage.store import Selection, TokenStore
 from batchspec.fast.vision.collators import MeasuredExamples, VisionCollator
 from batchspec.spec.errors import require
@@ -50,6 +51,7 @@ class WorkerLoader:
         device: "torch.device | None",
         loading: Mapping[str, object],
     ) -> None:
+        batch_sampler = fetching_ahead(store, batch_sampler)
         self._loader = make_loader(store, batch_sampler=batch_sampler, collate_fn=collator, **loading)
         self._device = device
 
@@ -111,7 +113,7 @@ class DeviceLoader:
             with torch.cuda.stream(stream):
                 return self._collator(Selection(self._store, rows)), stream.record_event()
 
-        for batch, ready in map_ahead(make, self.batch_sampler, self._prefetch):
+        for batch, ready in map_ahead(make, fetching_ahead(self._store, self.batch_sampler), self._prefetch):
             if ready is not None:
                 consumer = torch.cuda.current_stream(self._device)
                 consumer.wait_event(ready)
