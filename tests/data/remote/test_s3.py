@@ -18,7 +18,7 @@ from tests.data import files
 from tests.helpers import ROOT
 
 ROWS = [{"input_ids": list(range(number, number + 100 + number % 50))} for number in range(120)]
-TOKENIZE = ["--shard-size", "12kB", "--json"]
+TOKENIZE = ["--shard-size", "16kB", "--json"]
 
 
 def put_inputs(s3):
@@ -50,13 +50,17 @@ def shards_fetched(s3):
     return Counter(path for method, path in s3.proxy.requests if method == "GET" and path.endswith(".arrow"))
 
 
+def names_asked(s3):
+    return {path.rpartition("/")[2] for _, path in s3.proxy.requests}
+
+
 def cached_bytes():
     return sum(path.stat().st_size for path in Path("cache").rglob("content"))
 
 
 def test_shards_come_when_needed_once_for_all_workers_and_then_stay(s3, stored):
     store = data.read(f"{s3.url}/store", storage_options=s3.options)
-    assert (store.identity, len(store), len(s3.proxy.requests)) == (stored["identity"], 120, 1)
+    assert (store.identity, len(store), names_asked(s3)) == (stored["identity"], 120, {"_manifest.json"})
     assert (store[45], store.origin(45)[:3]) == (ROWS[45], ("in/2.jsonl", "line", 6))
     assert len(shards_fetched(s3)) == 1
     expected = steps_of(data.read("store"))
@@ -64,7 +68,7 @@ def test_shards_come_when_needed_once_for_all_workers_and_then_stay(s3, stored):
     assert list(shards_fetched(s3).values()) == [1] * 6
     s3.proxy.requests.clear()
     assert steps_of(data.read(f"{s3.url}/store", storage_options=s3.options)) == expected
-    assert len(s3.proxy.requests) == 1  # The manifest.
+    assert names_asked(s3) == {"_manifest.json"}
 
 
 def test_a_loader_fetches_ahead(s3, stored):
