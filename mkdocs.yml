@@ -25,6 +25,8 @@ nav:
       - guides/rl.md
       - guides/images.md
       - guides/mixing.md
+      - guides/lightning.md
+      - guides/torchtitan.md
       - guides/conformance.md
       - guides/from-trl.md
   - Topics:

@@ -75,6 +75,13 @@ def trainers(session: nox.Session) -> None:
 
 
 @nox.session
+def frameworks(session: nox.Session) -> None:
+    """Run the guides to Lightning and torchtitan, and stop and resume them. Arguments after -- go to pytest."""
+    session.install("-e", ".[train]", *nox.project.dependency_groups(PROJECT, "frameworks"))
+    session.run("pytest", "tests/frameworks", *session.posargs, env={"WANDB_MODE": "disabled"})
+
+
+@nox.session
 def docs(session: nox.Session) -> None:
     """Build the site into site/."""
     install(session, "docs")

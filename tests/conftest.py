@@ -10,6 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 if not os.path.exists("/dev/nvidiactl"):  # Triton reads this at import.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 gc.set_threshold(50_000)
+collect_ignore = ["frameworks"]  # They need other libraries: nox -s frameworks.
 
 common = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("quick", max_examples=200, derandomize=True, **common)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from tests.helpers import ROOT
 
-TODAY = [ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+_FRAMEWORKS = ("lightning", "torchtitan")  # tests/frameworks runs these pages, in an environment of its own.
+_GUIDES = [page for page in sorted(ROOT.glob("docs/guides/*.md")) if page.stem not in _FRAMEWORKS]
+TODAY = [ROOT / "README.md", *_GUIDES]
 RELEASED = Path(__file__).parent / "samples" / "guides"
-_BLOCK = re.compile(r'^```(python|sh)(?: title="(.+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+_BLOCK = re.compile(r'^```(python|sh)(?: title="([^"]+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
 class CodeBlock(NamedTuple):
