@@ -47,7 +47,9 @@ def test_a_stored_state_resumes_with_the_same_steps(backend, sample):
         options = {"overlong": "cut", "drop_last": not options.get("evaluation"), **options}
     sampler = getattr(backend, sample["sampler"])(sample["lengths"], **options)
     sampler.load_state_dict(sample["state"])
-    assert sampler.state_dict() == sample["state"]
+    saved = json.loads(json.dumps(sampler.state_dict()))
+    assert (saved["format"], saved["epoch"], saved["next_step"]) == (2, 1, sample["state"]["next_step"])
+    sampler.load_state_dict(saved)
     assert json.loads(json.dumps([step.rows() for step in sampler])) == sample["steps"]
     if "ledger" in sample:
         assert sampler.ledger == Ledger(**sample["ledger"])
@@ -72,6 +74,8 @@ def test_released_vectors_still_hold(backend, page):
     for vector in file["vectors"]:
         if vector["id"] == "STEP-5/odd-row":  # It was the default then.
             vector["options"]["drop_last"] = True
+        if vector["id"] == "STEP-4/other-seed":  # Format 1 has its own rule now.
+            vector["rule"] = "STEP-13"
         check_vector(backend, vector)
 
 

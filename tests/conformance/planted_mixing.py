@@ -60,6 +60,22 @@ def mixes_by_rows(correct, data, options):
     }
 
 
+def begins_anew_at_each_length(correct, data, options):
+    steps, size = [], {"max_length": options.max_length, "rows_per_step": options.rows_per_step}
+    for first_step, weights, *settings in options.weights:
+        size |= dict(*settings)
+        steps[first_step:] = correct(weights=weights, steps=options.steps - first_step, **size)["steps"]
+    return {"steps": steps}
+
+
+def sorts_all_rows(correct, data, options):
+    rows = [row for step in correct()["steps"] for row in step]
+    if options.balanced:
+        rows.sort(key=len)
+    size = options.rows_per_step
+    return {"steps": [rows[first : first + size] for first in range(0, len(rows), size)]}
+
+
 def counts_padding(correct, data, options):
     result = correct()
     for usage in result["usage"].values():
@@ -76,12 +92,23 @@ for rule, name, wrong in [
     ("MIX-5", "seeds each rank's mixture by itself", lambda c, d, o: c(seed=o.get("rank", 0))),
     ("MIX-6", "mixes by rows", mixes_by_rows),
     ("MIX-7", "ignores max_passes", ignoring(max_passes=None)),
+    ("MIX-12", "begins a new pass at a new length", begins_anew_at_each_length),
+    ("MIX-13", "balances across steps", sorts_all_rows),
     ("MIX-9", "counts padding as tokens", counts_padding),
 ]:
     plant(rule, name, "mixed_steps", wrong)
 plant(
     "MIX-8", "resumes a mixture at its start", "mixed_resume", ignoring(stop=0), mixed_steps=right.mixed_steps
 )
+plant("STEP-12", "ignores skip", "packed_steps", ignoring(skip=[]))
+plant(
+    "STEP-13",
+    "takes any fingerprint",
+    "resume",
+    lambda c, d, o: c(seed=0),
+    refuses_bad_input=True,
+)
+plant("COLL-23", "pads only to the longest row", "gather_rows", ignoring(max_segments=None))
 plant("MIX-10", "fills buckets without the weights", "dd_mixed_steps", ignoring(weights=None))
 plant(
     "MIX-11",

@@ -60,8 +60,7 @@ def mix(
         "overlong": overlong,
         "seed": seed,
     }
-    MixedOptions(**options)  # These three refuse before any file is read.
-    read_stages(stages, list(inputs), max_length, steps)
+    read_stages(stages, list(inputs), MixedOptions(**options))  # These two refuse before any file is read.
     read_max_passes(max_passes)
 
     from batchspec.data.jobs.mix import describe_sources, plan_mixture, write_mixture

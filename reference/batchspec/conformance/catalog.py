@@ -35,7 +35,7 @@ _SCENARIOS: list[Scenario] = [scenario for page in _PAGES for scenario in page.S
 _OWN_GENERATOR = ("hash", "shuffle", "resume")
 _ONLY_IF_GIVEN = (
     *("ledger", "lower_bound", "cycle_boundaries", "step_lengths"),
-    *("stages", "usage", "bucket_shares", "fingerprint"),
+    *("stages", "usage", "bucket_shares", "state"),
 )
 _MEANING: dict[str, Invariant] = {
     **dict.fromkeys(PACKERS, packing.sound),
@@ -60,6 +60,14 @@ _MEANING: dict[str, Invariant] = {
     "dd_mixed_steps": mixing.sound_buckets,
 }
 """What the safe level asks of each function on a vector. Every collator has ``batches.sound``."""
+
+_MEANING_BY_RULE: dict[str, Invariant] = {
+    "COLL-23": collation.fixed_shape,
+    "STEP-12": resuming.skips,
+    "MIX-12": resuming.resized,
+    "MIX-13": resuming.dealt,
+}
+"""The same for the rules whose option changes what a function must give."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +127,8 @@ def _for_vector(vector: JsonObject, function: str, exact: bool) -> Invariant | N
         return partial(matches, vector["expect"])
     if function in _OWN_GENERATOR:
         return None
+    if vector["rule"] in _MEANING_BY_RULE:
+        return _MEANING_BY_RULE[vector["rule"]]
     if function.startswith("collate"):
         return all_of(batches.sound, batches.repeatable) if vector["rule"] == "COLL-13" else batches.sound
     return _MEANING.get(function, partial(matches, vector["expect"]))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from batchspec.spec.errors import BatchSpecWarning, InputError, OptionError, StateError
+from batchspec.spec.options.mixing import StepShape
 from batchspec.spec.results import BucketShare
 
 ONLY_SOURCE = "data"
@@ -53,12 +54,22 @@ def one_epoch(epoch: int) -> OptionError:
     )
 
 
-def another_mixture() -> StateError:
-    return StateError(
-        "the state is from another mixture: the sources, their order, the weights or the options differ. Build "
-        "the sampler as it was: only steps, max_passes, rank, world_size and micro_batches may change.",
-        "MIX-8",
+def surely_too_many_passes(name: str, passes: Fraction, max_passes: object) -> OptionError:
+    return OptionError(
+        f"the run makes at least {math.floor(passes * 1000) / 1000} passes over source {name!r}, above "
+        f"max_passes={max_passes}. Use fewer steps, less weight there, or a higher max_passes.",
+        "MIX-7",
     )
+
+
+def check_rows_hold_trees(shapes: Sequence[StepShape]) -> None:
+    for shape in shapes:
+        if shape.max_length < shapes[0].max_length:
+            raise OptionError(
+                f"the stage at step {shape.first_step} has shorter rows than the trees, which were divided for "
+                f"max_length={shapes[0].max_length}. Keep that length, or pass share=False.",
+                "MIX-12",
+            )
 
 
 def damaged_epoch() -> StateError:

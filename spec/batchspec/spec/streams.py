@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 from batchspec.spec.options.checks import check_integer
 from batchspec.spec.options.packing import Overlong, PackedOptions, TruncationMode, named_cut
 from batchspec.spec.results import Ledger
-from batchspec.spec.sampler import Sharded, fingerprint
+from batchspec.spec.sampler import Sharded
 from batchspec.spec.strategies import StrategyName
 
 WINDOW = 1000
@@ -60,4 +60,4 @@ class WindowSampler(Sharded):
         )
         super().__init__(rank, world_size, micro_batches)
         self._check_rows_per_step(self.options.rows_per_step)
-        self.max_length, self.fingerprint = self.options.max_length, fingerprint(self.options, ())
+        self.max_length = self.options.max_length

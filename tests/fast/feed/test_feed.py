@@ -144,6 +144,8 @@ def test_a_state_of_the_last_release_resumes(sample):
     source.load_state_dict(sample["state"])
     later = sample["later_batches"]
     assert [batch for [batch] in ids(source)][: len(later)] == later
+    assert source.state_dict()["format"] == 2
+    source.load_state_dict(json.loads(json.dumps(source.state_dict())))
 
 
 def test_no_default_parts_a_target_from_its_prompt():
@@ -158,3 +160,39 @@ def test_no_default_parts_a_target_from_its_prompt():
     with pytest.raises(BatchSpecError, match="MIX-11"):
         build()
     assert len(list(build(strategy="bfd_split"))) == 2
+
+
+@pytest.mark.parametrize("skip", [[0, 2], [3, 4, 5], [0, 1, 2, 3, 4, 9]])
+def test_skipped_steps_are_passed_over_through_epochs_and_restarts(skip):
+    def skipping():
+        return fast.Feed(
+            STORE, fast.PackedSampler(STORE.lengths, 4, 4, micro_batches=2, skip=skip), fast.SFTCollator(0)
+        )
+
+    whole, source, seen = feed(), skipping(), {}
+    wanted = dict(enumerate(ids(whole) + ids(whole)))
+    for epoch in range(2):
+        source.set_epoch(epoch)
+        assert len(source) == len(set(range(5 * epoch, 5 * epoch + 5)) - set(skip))
+        while (step := next(iter(source), None)) is not None:
+            [seen[source.last_step]], state = ids([step]), source.state_dict()
+            source = skipping()
+            source.load_state_dict(state)
+    assert seen == {number: step for number, step in wanted.items() if number not in skip}
+
+
+def test_a_source_is_known_by_its_tokens_whatever_is_joined_to_it():
+    def mixing(stores):
+        sampler = fast.MixedSampler(
+            {name: own.lengths for name, own in stores.items()}, {"web": 1}, 4, 2, steps=3
+        )
+        return fast.Feed(stores, sampler, fast.SFTCollator(0))
+
+    chats = fast.TokenStore.from_examples(
+        [{"input_ids": [1, 2], "labels": [-100, 2], "completion_mask": [0, 1]}]
+    )
+    others = fast.TokenStore.from_examples({"input_ids": [7] * length} for length in STORE.lengths)
+    state = mixing({"web": STORE}).state_dict()
+    mixing({"web": STORE, "chats": chats}).load_state_dict(state)
+    with pytest.raises(StateError, match="source 'web' had other tokens"):
+        mixing({"web": others, "chats": chats}).load_state_dict(state)

@@ -117,7 +117,7 @@ def test_another_stream_or_other_options_are_refused_before_any_step():
         again.load_state_dict(first.state_dict())
         with pytest.raises(StateError, match="not those that the state was saved after"):
             next(iter(again))
-    with pytest.raises(StateError, match="other options"):
+    with pytest.raises(StateError, match="window was 7, and is now 8"):
         feed(ROWS, window=8).load_state_dict(first.state_dict())
     with pytest.raises(StateError, match="damaged"):
         first.load_state_dict(first.state_dict() | {"next_step": "4"})

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchspec import fast, reference
+from batchspec.fast.sampling.passes import least_passes
 from batchspec.spec import BatchSpecError, OptionError, StateError
 from batchspec.spec.strategies import STRATEGIES
 
@@ -19,20 +20,27 @@ WEIGHTS = st.sampled_from([0, 0, 0.001, 0.1, 0.3, 1, 1, 2, 7])
 
 
 @st.composite
-def mixtures(draw):
+def mixtures(draw, resized=False):
     """The arguments of a small run. Some are to be refused."""
     lengths = st.lists(st.integers(0, 30), max_size=8).map(lambda drawn: [*drawn, 3])
     sources = {f"source {number}": draw(lengths) for number in range(draw(st.integers(1, 5)))}
     steps = draw(st.integers(1, 16))
     weights = st.fixed_dictionaries(dict.fromkeys(sources, WEIGHTS)).filter(lambda drawn: any(drawn.values()))
-    first_steps = sorted({0} | draw(st.sets(st.integers(0, steps - 1), max_size=5)))
+    first_steps = sorted(draw(st.sets(st.integers(1, steps), max_size=5)) - {steps})
+    multiple = draw(st.sampled_from([None, None, 2]))
+    sizes = {
+        "max_length": st.integers(1, 12).map(lambda length: length + length % (multiple or 1)),
+        "rows_per_step": st.sampled_from([1, 2, 4, 6]),
+    }
+    settings = st.fixed_dictionaries({}, optional=sizes if resized else {})
     arguments = {
         "sources": sources,
-        "weights": [(first_step, draw(weights)) for first_step in first_steps],
-        "max_length": draw(st.integers(1, 12)),
-        "rows_per_step": draw(st.sampled_from([1, 2, 4, 6])),
+        "weights": [(0, draw(weights), {}), *((step, draw(weights), draw(settings)) for step in first_steps)],
+        **draw(st.fixed_dictionaries(sizes)),
         "steps": steps,
         "strategy": draw(st.sampled_from(list(STRATEGIES))),
+        "segment_multiple": multiple,
+        "balanced": draw(st.booleans()),
         "seed": draw(st.sampled_from([0, 1, 2**64 - 1])),
     }
     if STRATEGIES[arguments["strategy"]].truncates:
@@ -48,7 +56,8 @@ def everything(backend, arguments):
     except BatchSpecError as error:
         return type(error), str(error)
     usage = [sampler.usage(steps) for steps in range(sampler.num_steps + 1)]
-    return [step.rows() for step in sampler], usage, sampler.ledger, sampler.stages, sampler.state_dict()
+    steps = [step.rows() for step in sampler]
+    return steps, usage, sampler.ledger, sampler.stages, sampler.state_dict(), sampler.plan_dict()
 
 
 def random_sources(count, documents=40, longest=150):
@@ -67,7 +76,7 @@ def worst_lag(sources, stages, max_length, rows_per_step, **options):
     sampler = fast.MixedSampler(sources, stages, max_length, rows_per_step, **options)
     served = tokens_by_step(sampler, sources)
     shares = np.empty_like(served, float)
-    for first_step, weights in stages:
+    for first_step, weights, *_ in stages:
         shares[first_step:] = [weights.get(name, 0) / sum(weights.values()) for name in sources]
     assert not served[shares == 0].any()
     assert [used.tokens for used in sampler.usage().values()] == served.sum(axis=0).tolist()
@@ -75,8 +84,9 @@ def worst_lag(sources, stages, max_length, rows_per_step, **options):
     return np.abs(lags).max() / max_length
 
 
-@given(mixtures(), st.sampled_from([None, None, 1, 2.5]))
-def test_fast_equals_the_reference(arguments, max_passes):
+@given(mixtures(resized=True), st.sampled_from([None, None, 1, 2.5]), st.sets(st.integers(0, 15), max_size=2))
+def test_fast_equals_the_reference(arguments, max_passes, skip):
+    arguments["skip"] = [step % arguments["steps"] for step in skip]
     arguments["max_passes"] = max_passes
     assert everything(fast, arguments) == everything(reference, arguments)
 
@@ -84,7 +94,7 @@ def test_fast_equals_the_reference(arguments, max_passes):
 @pytest.mark.parametrize("strategy", ["bfd", "bfd_split", "wrapped"])
 def test_fast_equals_the_reference_in_any_order_across_bookmarks(strategy):
     sources = random_sources(3, documents=400, longest=40)
-    stages = [(0, {"source 0": 5, "source 1": 1}), (70, dict.fromkeys(sources, 1))]
+    stages = [(0, {"source 0": 5, "source 1": 1}), (70, dict.fromkeys(sources, 1), {"max_length": 24})]
     ours, theirs = (
         backend.MixedSampler(sources, stages, 16, 32, steps=150, strategy=strategy)
         for backend in (fast, reference)
@@ -229,10 +239,10 @@ def test_a_run_can_be_made_longer_from_its_last_state(backend):
         {"rows_per_step": 2},
     ],
 )
-def test_a_state_from_another_mixture_is_refused(backend, change):
+def test_a_state_from_another_past_is_refused(backend, change):
     arguments = {"sources": SMALL, "weights": STAGES, "max_length": 8, "rows_per_step": 4, "steps": 12}
-    state = backend.MixedSampler(**arguments).state_dict()
-    with pytest.raises(StateError, match="MIX-8: the state is from another mixture"):
+    state = backend.MixedSampler(**arguments).state_dict(10)
+    with pytest.raises(StateError, match="the state has another past"):
         backend.MixedSampler(**arguments | change).load_state_dict(state)
 
 
@@ -265,3 +275,45 @@ def test_memory_does_not_grow_with_the_tokens(strategy):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 200_000
+
+
+def test_a_long_run_past_max_passes_is_refused_without_its_walk():
+    """Its 10^12 steps would take days."""
+    stages = [(0, {"web": 1}), (10**12 - 10**6, {"web": 1, "books": 1})]
+    sources = {"web": [10**15, 5], "books": [19, 3]}
+    with pytest.raises(OptionError, match=r"at least \d+.* passes over source 'books', above max_passes=4"):
+        fast.MixedSampler(sources, stages, 8, 64, steps=10**12, max_passes=4)
+
+
+@given(mixtures(), st.integers(1, 40))
+def test_the_passes_that_are_known_beforehand_are_never_too_many(arguments, stretch):
+    arguments |= {"overlong": "cut", "steps": arguments["steps"] * stretch}
+    arguments["weights"] = [(stretch * first_step, *rest) for first_step, *rest in arguments["weights"]]
+    sampler = fast.MixedSampler(**arguments)
+    [phase], [rows] = sampler._options.phases(), sampler._phases
+    for least, used in zip(least_passes(phase, rows.plans), sampler.usage().values(), strict=True):
+        assert least <= used.passes
+
+
+def test_balanced_steps_keep_their_rows_and_even_out_the_ranks():
+    sources = {"books": [4096] * 50, "chats": np.random.default_rng(0).integers(5, 40, 900)}
+    plain, balanced = (
+        [
+            step.rows()
+            for step in fast.MixedSampler(sources, {"books": 1, "chats": 3}, 256, 24, steps=9, balanced=flag)
+        ]
+        for flag in (False, True)
+    )
+    assert list(map(sorted, plain)) == list(map(sorted, balanced))
+    costs = np.array([[sum(piece.length**2 for piece in row) for row in step] for step in balanced])
+    for ranks in (2, 4, 8):
+        of_ranks = costs.reshape(9, ranks, -1).sum(axis=2)
+        assert (np.ptp(of_ranks, axis=1) <= np.ptp(costs, axis=1)).all()
+
+
+def test_a_stage_with_longer_rows_serves_whole_what_its_pass_has_not_begun():
+    stages = [(0, {"books": 1}), (5, {"books": 1}, {"max_length": 64})]
+    sampler = fast.MixedSampler({"books": [64] * 40}, stages, 8, 1, steps=30)
+    begun = {piece.document for step in range(5) for [piece] in sampler.step(step)}
+    later = [piece for step in range(5, 30) for row in sampler.step(step) for piece in row]
+    assert all((piece.length == 64) == (piece.document not in begun) for piece in later)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def run(tmp_path_factory):
         ({"rows": examples(seed=5)}, "data set"),
         ({"max_length": 32}, "max_length: 16, and now 32"),
         ({"per_device_train_batch_size": 4}, "global batch, in rows: 2, and now 4"),
-        ({"seed": 1}, "seed|fingerprint|other"),
+        ({"seed": 1}, "seed was 42, and is now 1"),
     ],
 )
 def test_another_run_is_refused_and_no_advice_repeats_data(run, tmp_path, changes, message):
@@ -73,7 +74,7 @@ def test_stored_checkpoints_resume(run, tmp_path, stored):
         build(tmp_path, per_device_train_batch_size=4).train(str(checkpoint))
 
 
-@pytest.mark.parametrize("text", ["", "[]", json.dumps({"format": 2, "run": {}})])
+@pytest.mark.parametrize("text", ["", "[]", json.dumps({"format": 3, "run": {}})])
 def test_a_damaged_state_is_refused(run, tmp_path, text):
     checkpoint = shutil.copytree(run[0] / "checkpoint-5", tmp_path / "damaged")
     (checkpoint / "batchspec_state.json").write_text(text)
@@ -144,3 +145,24 @@ def test_a_second_run_that_is_killed_while_it_saves_leaves_no_checkpoint_that_re
         with pytest.raises(StateError, match="checkpoint-3 is unfinished.*last whole one, .*checkpoint-2"):
             build(folder, examples(seed=5), ignore_data_skip=ignores).train(str(folder / "checkpoint-3"))
     assert build(folder, examples(seed=5)).train(str(folder / "checkpoint-2")).global_step == 8
+
+
+@pytest.mark.parametrize(
+    "call",
+    [train.use_packing, partial(train.use_decomposition, min_length=2, max_length=8, divide_prompts=True)],
+)
+@pytest.mark.parametrize("max_steps", [-1, 7])
+def test_steps_are_skipped_by_the_numbers_in_the_log(tmp_path, call, max_steps):
+    def batches_by_number(folder, checkpoint=None, steps=max_steps, **options):
+        trainer = build(folder, call=partial(call, **options), max_steps=steps)
+        seen = recording(trainer)
+        trainer.train(checkpoint)
+        assert trainer.state.global_step == trainer.state.max_steps
+        numbers = [log["batchspec/step"] for log in trainer.state.log_history if "loss" in log]
+        return dict(zip(numbers[::-1], (batch["input_ids"].tolist() for batch in seen[::-1])))
+
+    skip = [2, 3, 5]
+    whole = batches_by_number(tmp_path, steps=-1 if max_steps < 0 else max_steps + len(skip))
+    assert sorted(whole) == list(range(len(whole)))
+    rest = batches_by_number(tmp_path / "again", str(tmp_path / "checkpoint-2"), skip=skip)
+    assert rest == {number: batch for number, batch in whole.items() if number >= 2 and number not in skip}

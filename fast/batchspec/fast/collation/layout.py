@@ -73,6 +73,8 @@ def lay_out(runs: Ints, verdicts: Ints, rows: int, flat: bool, options: Collator
         )
     if multiple == 1 and not verdicts.shape[1] and options.max_length != 1:  # COLL-22
         multiple = 2
+    if options.max_segments is not None and options.max_length is not None:  # COLL-23
+        multiple = options.max_length
     runs, width, cu_seq_lens, longest = kernels.place(runs, rows, flat, multiple)
     return Arrangement(runs, verdicts, (1 if flat else rows, width), cu_seq_lens, longest)
 
@@ -101,6 +103,21 @@ def unpadded_boundaries(layout: Arrangement) -> Batch:
         runs[:, kernels.LENGTH] * (runs[:, kernels.PART] != kernels.PADDING),
     )
     return {"cu_seq_lens_unpadded": np.cumsum(counts, dtype=np.int32)}
+
+
+def fixed_boundaries(given: Batch, layout: Arrangement, options: CollatorOptions) -> Batch:
+    """COLL-23: the same boundaries, followed by empty segments."""
+    (rows, width), segments = layout.shape, len(layout.cu_seq_lens) - 1
+    options.check_segments(segments, rows)
+    spare = rows * ((options.max_segments or 0) + 1) - segments
+    filled = {
+        key: np.pad(value, (0, spare), "edge") for key, value in given.items() if key.startswith("cu_seq")
+    }
+    return (
+        given
+        | filled
+        | {"cu_seq_lens_k": filled["cu_seq_lens_q"], "max_length_q": width, "max_length_k": width}
+    )
 
 
 def share_prompts(runs: Ints, verdicts: Ints) -> tuple[Ints, Ints]:

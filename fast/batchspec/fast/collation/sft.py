@@ -9,6 +9,7 @@ from batchspec.fast.collation.layout import (
     Output,
     Recipe,
     boundaries,
+    fixed_boundaries,
     lay_out,
     unpadded_boundaries,
 )
@@ -50,6 +51,8 @@ class SFTCollator(Collator):
         untrainable: What to do with an example that has no target left: ``"keep"`` counts it and warns once,
             and ``"error"`` refuses it. To drop such examples, see `screen`.
         segment_multiple: Pad each segment to a multiple of this, for context parallelism. Plan with it too.
+        max_segments: Give every batch one shape, for a compiled model: rows of `max_length`, and boundaries with
+            room for this many segments in each. A `Feed` with ``fixed_shape=True`` finds the number itself.
         weighting: Add ``loss_weights``, under which the loss is a mean over ``"example"``s or over
             ``"token"``s. Examples that have an ``example_weight`` get them anyway, by token.
         extra_columns: Further per-token columns that move with the tokens: names, which are padded with 0, or
@@ -67,6 +70,7 @@ class SFTCollator(Collator):
         pad_to_multiple_of: int | None = None,
         untrainable: Policy = "keep",
         segment_multiple: int | None = None,
+        max_segments: int | None = None,
         weighting: Weighting | None = None,
         extra_columns: ExtraColumns = (),
         return_tensors: str = "pt",
@@ -79,6 +83,7 @@ class SFTCollator(Collator):
             pad_to_multiple_of=pad_to_multiple_of,
             untrainable=untrainable,
             segment_multiple=segment_multiple,
+            max_segments=max_segments,
             weighting=weighting,
             extra_columns=read_extra_columns(extra_columns),
             return_tensors=return_tensors,
@@ -146,6 +151,7 @@ class SFTComposer(Composer):
     ) -> Draft:
         """SHARE-7: the pieces in one row on the host, each cut and weighed as it would be alone."""
         options = self.options
+        options.check_trees()
         trees.check_collation(source.present_columns(), options.extra_columns, options.segment_multiple)
         check_pieces(rows, documents.lengths)
         alone = sound_rows(np.arange(len(rows.lengths) + 1), rows.documents, rows.starts, rows.lengths)
@@ -170,6 +176,8 @@ class SFTComposer(Composer):
         extra = boundaries(layout) if "seq_idx" in recipe.derived else {}
         if extra and options.segment_multiple is not None:
             extra |= unpadded_boundaries(layout)
+        if extra and options.max_segments is not None and not flat:
+            extra = fixed_boundaries(extra, layout, options)
         if documents.weights is not None or options.weighting is not None:
             extra["loss_weights"] = segment_weights(layout, documents.weights, documents.weights_by_segment)
             recipe = recipe._replace(derived=tuple({*recipe.derived, "seq_idx"}))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchspec.fast.core.lengths import offsets_of, read_lengths
+from batchspec.fast.core.rows import Rows
 from batchspec.fast.kernels import Ints
 
 
@@ -51,3 +52,8 @@ def join_trees(parts: Sequence[Trees]) -> Trees:
 def stored_tokens(lengths: Ints, shared: Ints) -> Ints:
     """SHARE-7: a branch begins with its own copy of the last shared token. A document that adds nothing has none."""
     return np.where(shared == lengths, 0, lengths - np.maximum(shared - 1, 0))
+
+
+def computed_tokens(rows: Rows) -> int:
+    """The tokens of some rows, in which a shared prefix counts once."""
+    return int((rows.lengths if rows.shared is None else stored_tokens(rows.lengths, rows.shared)).sum())

@@ -9,7 +9,14 @@ from batchspec.fast.collation.collator import Collator
 from batchspec.fast.core.exiting import pause_at_exit
 from batchspec.fast.core.tensors import check_device
 from batchspec.fast.feed.position import LoadedStep, Position
-from batchspec.fast.feed.sampled import SampledSteps, StoreSampler, join_sources, usage_at, with_sources
+from batchspec.fast.feed.sampled import (
+    SampledSteps,
+    StoreSampler,
+    join_sources,
+    not_of_fixed_shape,
+    usage_at,
+    with_sources,
+)
 from batchspec.fast.feed.targets import count_targets, total_weight
 from batchspec.fast.sampling.mixed_sampler import MixedSampler
 from batchspec.fast.sampling.packed_sampler import PackedSampler
@@ -18,7 +25,7 @@ from batchspec.fast.storage.store import TokenStore
 from batchspec.fast.vision.collators import MeasuredExamples, VisionCollator
 from batchspec.spec import InputError, Ledger, OptionError, SourceUsage, mixing
 from batchspec.spec.errors import require
-from batchspec.spec.options.checks import check_integer
+from batchspec.spec.options.checks import check_flag, check_integer
 from batchspec.spec.shapes import Batch, Example, JsonObject
 
 if TYPE_CHECKING:
@@ -46,6 +53,10 @@ class _StepReader(Protocol):
 
     def first_position(self) -> Position: ...
 
+    def start_of(self, epoch: int) -> Position: ...
+
+    def describe_run(self) -> JsonObject: ...
+
     def read(self, start: Position) -> Iterator[LoadedStep]: ...
 
     def ledger_at(self, position: Position) -> Ledger: ...
@@ -72,6 +83,8 @@ class Feed:
         device: Where the batches go. By default they stay where the store makes them.
         group: The process group of the sampler's ranks, if that is not the default one.
         prefetch: Make this many batches ahead on `device`, as `DeviceLoader` does, and use no ``DataLoader``.
+        fixed_shape: Give every batch the same shapes and the same Python values, so that a compiled model is
+            compiled once. Rows are padded to the sampler's ``max_length``. A stage may begin another shape.
         **loading: Options of ``DataLoader``, such as ``num_workers`` and ``pin_memory``. One worker at most reads a
             stream, so that its steps do not depend on their number.
     """
@@ -85,6 +98,7 @@ class Feed:
         device: "str | torch.device | None" = None,
         group: "torch.distributed.ProcessGroup | None" = None,
         prefetch: int | None = None,
+        fixed_shape: bool = False,
         **loading: object,
     ) -> None:
         require("torch", "torch")
@@ -93,6 +107,8 @@ class Feed:
         device = None if device is None else check_device(device)
         if sampler.world_size > 1:
             pause_at_exit()
+        if check_flag("fixed_shape", fixed_shape, "COLL-23") and isinstance(sampler, StreamSampler):
+            raise not_of_fixed_shape()
         self._reader: _StepReader
         if isinstance(sampler, StreamSampler):
             from batchspec.fast.feed.streamed import StreamedSteps
@@ -110,14 +126,14 @@ class Feed:
                     f"{type(store).__name__} is not a TokenStore. Make one with TokenStore.from_arrow, or give a "
                     "stream a StreamSampler."
                 )
-            self._reader = SampledSteps(self.store, sampler, collator, device, prefetch, loading)
+            self._reader = SampledSteps(self.store, sampler, collator, device, prefetch, loading, fixed_shape)
         self._position = self._reader.first_position()
         self._looped_to_the_end = False
 
     def __len__(self) -> int:
         if isinstance(self.sampler, StreamSampler):
             raise TypeError("a feed of a stream has no length.")
-        return self.sampler.num_steps
+        return self.sampler.count_steps(self.epoch)
 
     def __bool__(self) -> bool:
         return True
@@ -131,9 +147,9 @@ class Feed:
     def uncounted_steps(self) -> Iterator[list[Batch]]:
         """Each step's micro-batches, for a trainer that counts their targets itself."""
         if isinstance(self.sampler, PackedSampler) and self.sampler.evaluation:
-            self._position = Position(self.epoch)  # Every evaluation sees all the data.
+            self._position = self._reader.start_of(self.epoch)  # Every evaluation sees all the data.
         elif self._looped_to_the_end and not isinstance(self.sampler, MixedSampler):
-            self._position = Position(self.epoch + 1)
+            self._position = self._reader.start_of(self.epoch + 1)
         reached = None
         while not self._position.finished:
             if self._position is not reached:  # At first, and after the loop's body has moved the position.
@@ -161,7 +177,9 @@ class Feed:
                 "Call torch.distributed.init_process_group first, and pass the data-parallel ranks as group.",
                 "STEP-1",
             )
-        checksum = zlib.crc32(json.dumps(self.state_dict()).encode()) if compare_ranks else 0
+        checksum = 0
+        if compare_ranks:
+            checksum = zlib.crc32(json.dumps([self.state_dict(), self._reader.describe_run()]).encode())
         totals = torch.nn.functional.pad(totals, (0, 1), value=checksum)
         torch.distributed.all_reduce(totals, group=self._group)
         if compare_ranks and totals[2] != ranks * checksum:
@@ -173,7 +191,7 @@ class Feed:
         if check_integer("epoch", epoch, "STEP-2", low=0) and isinstance(self.sampler, MixedSampler):
             raise mixing.one_epoch(epoch)
         if epoch != self.epoch or (self._looped_to_the_end and not isinstance(self.sampler, MixedSampler)):
-            self._position, self._looped_to_the_end = Position(epoch), False
+            self._position, self._looped_to_the_end = self._reader.start_of(epoch), False
 
     @property
     def epoch(self) -> int:
@@ -182,8 +200,15 @@ class Feed:
 
     @property
     def next_step(self) -> int:
-        """How many steps of the current epoch have been handed out."""
+        """How many steps of the current epoch have been handed out or skipped."""
         return self._position.next_step
+
+    @property
+    def last_step(self) -> int:
+        """The number by which ``skip`` names the step that was handed out last: from 0, and on through the epochs."""
+        if isinstance(self.sampler, StreamSampler):
+            raise TypeError("the steps of a stream have no numbers beyond their epoch.")
+        return self.epoch * self.sampler.num_steps + self.next_step - 1
 
     @property
     def epoch_is_over(self) -> bool:
@@ -200,11 +225,14 @@ class Feed:
         return usage_at(with_sources(self.sampler), self._position)
 
     def state_dict(self) -> JsonObject:
-        """The consumed position, as JSON values. It is the same on every rank."""
+        """The consumed position and what led to it, as JSON values. It is the same on every rank."""
         return self._reader.state_at(self._position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, at any world size. Inside a loop, that holds from its next step."""
+        """Go on from a saved position, at any world size. Inside a loop, that holds from its next step.
+
+        The feed must be one that would have given the same steps so far. What comes later may differ.
+        """
         self._position, self._looped_to_the_end = self._reader.position_of(state), False
 
 

@@ -33,7 +33,9 @@ def screen_store(
         return ScreenedStore(store, Ledger(untrainable=int(np.sum(lengths.clip(max=packing.max_length) < 2))))
 
     cutting = collator.with_options(
-        max_length=packing.max_length if packing.truncates else None, truncation_mode=packing.truncation_mode
+        max_length=packing.max_length if packing.truncates else None,
+        truncation_mode=packing.truncation_mode,
+        max_segments=None,
     )
     if packing.overlong == "drop":
         kept, ledger = cutting.screen_up_to(store, packing.max_length, untrainable)

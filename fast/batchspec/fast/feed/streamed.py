@@ -18,10 +18,9 @@ from batchspec.fast.feed.screening import screen_store
 from batchspec.fast.kernels import Ints
 from batchspec.fast.sampling.stream_sampler import StreamSampler
 from batchspec.fast.storage.store import TokenStore
-from batchspec.spec import InputError, Ledger, StateError, faults
+from batchspec.spec import InputError, Ledger, StateError, faults, states
 from batchspec.spec.options.checks import check_integer
 from batchspec.spec.options.collation import Policy
-from batchspec.spec.sampler import STATE_FORMAT
 from batchspec.spec.shapes import Batch, Example, JsonObject
 
 
@@ -138,6 +137,12 @@ class StreamedSteps:
     def first_position(self) -> Position:
         return Position(0)
 
+    def start_of(self, epoch: int) -> Position:
+        return Position(epoch)
+
+    def describe_run(self) -> JsonObject:
+        return states.describe(self._sampler.options, (), (), None)
+
     def read(self, start: Position) -> Iterator[LoadedStep]:
         epoch = _Epoch(self._stream, self._sampler, self._collator, start)
         loader = make_loader(epoch, batch_size=None, collate_fn=_as_it_is, **self._loading)
@@ -151,8 +156,8 @@ class StreamedSteps:
 
     def state_at(self, position: Position) -> JsonObject:
         return {
-            "format": STATE_FORMAT,
-            "fingerprint": self._sampler.fingerprint,
+            "format": states.STATE_FORMAT,
+            **states.describe(self._sampler.options, (), (), position.next_step),
             "epoch": position.epoch,
             "next_step": position.next_step,
             "stream": {
@@ -163,18 +168,17 @@ class StreamedSteps:
         }
 
     def position_of(self, state: Mapping[str, Any]) -> Position:
-        if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT or "stream" not in state:
+        if (
+            not isinstance(state, Mapping)
+            or state.get("format") != states.STATE_FORMAT
+            or "stream" not in state
+        ):
             raise StateError(
-                f"this is not a stream's state of format {STATE_FORMAT}. Pass what state_dict returned, and if a "
-                "later release wrote it, upgrade batchspec.",
+                f"this is not a stream's state of format {states.STATE_FORMAT}. Pass what state_dict returned, and "
+                "if a later release wrote it, upgrade batchspec.",
                 "STEP-3",
             )
-        if state.get("fingerprint") != self._sampler.fingerprint:
-            raise StateError(
-                "the state is from other options, so its position means nothing here. Build the sampler as it was: "
-                "only rank, world_size and micro_batches may change.",
-                "STEP-4",
-            )
+        states.check_past(state, self._sampler.options, (), (), 0)
         try:
             epoch, next_step = (
                 check_integer(name, state[name], None, low=0) for name in ("epoch", "next_step")
@@ -184,4 +188,4 @@ class StreamedSteps:
                 epoch, next_step, stream["finished"], stream["digest"], Ledger(**stream["ledger"])
             )
         except (KeyError, TypeError, ValueError, AssertionError):
-            raise StateError("the state is damaged. Load an earlier checkpoint.", "STEP-3") from None
+            raise states.damaged() from None

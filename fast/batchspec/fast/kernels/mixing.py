@@ -81,23 +81,38 @@ def find_groups(documents: Ints, places: Array, lengths: Array, bounds: Ints, ou
 
 
 @inline
-def _row_at(turn: int, rows: int, source: int, key: np.uint64) -> np.int64:
-    """The row of its plan that a source serves after `turn` others."""
-    if rows == 1:
-        return np.int64(0)
-    return item_at(turn % rows, rows, absorb(absorb(key, turn // rows), source))
+def _place_in_pass(turn: int, rest_rows: int, rows: int) -> tuple[int, int]:
+    """The passes that a source has finished in a phase after `turn` rows, and the rows since."""
+    if turn < rest_rows:
+        return 0, turn
+    return (turn - rest_rows) // rows + (1 if rest_rows else 0), (turn - rest_rows) % rows
 
 
 @kernel
 def find_rows(
-    sources: Ints, turns: Ints, rows: Ints, keys: tuple[np.uint64, np.uint64], out: Ints, trades: Array
+    chosen: tuple[Ints, Ints], passes: Ints, keys: tuple[np.uint64, np.uint64], out: Ints, trades: Array
 ) -> None:
-    """The row of each turn of a source, and the key under which the documents of its pass trade places."""
+    """The row of each turn of a source, and the key under which the documents of its pass trade places.
+
+    `chosen` has the sources and their turns, and `passes` is as in `mix`.
+    """
+    sources, turns = chosen
     row_key, document_key = keys
     for at in range(len(sources)):
-        source = sources[at]
-        out[at] = _row_at(turns[at], rows[source], source, row_key)
-        trades[at] = absorb(absorb(document_key, turns[at] // rows[source]), source)
+        number, first_pass, rest_rows, rows, _ = passes[sources[at]]
+        finished, position = _place_in_pass(turns[at], rest_rows, rows)
+        size = rest_rows if turns[at] < rest_rows else rows
+        pass_key = absorb(absorb(row_key, first_pass + finished), number)
+        out[at] = 0 if size == 1 else item_at(position, size, pass_key)
+        trades[at] = absorb(absorb(document_key, first_pass + finished), number)
+
+
+@inline
+def _rows_to_tokens(plans: tuple[Ints, Ints, Array], plan: int, max_length: int, rows: Ints) -> None:
+    streamed_rows, first_stored, row_tokens = plans
+    for at in range(len(rows)):
+        stored = rows[at] - streamed_rows[plan]
+        rows[at] = max_length if stored < 0 else row_tokens[first_stored[plan] + stored]
 
 
 @inline
@@ -123,21 +138,26 @@ def _most_urgent(lags: Ints, deadlines: Ints, weights: Ints, max_length: int, li
 @kernel
 def mix(
     steps: tuple[int, int],
-    shape: tuple[int, int, int],
-    stages: tuple[Ints, Ints],
-    plans: tuple[Ints, Ints, Ints, Array],
+    scale: tuple[int, int],
+    stages: tuple[Ints, Ints, Ints],
+    passes: Ints,
+    plans: tuple[Ints, Ints, Array],
+    rests: tuple[Ints, Ints, Array],
     key: np.uint64,
     state: Ints,
     work: tuple[Ints, Ints, Array, Ints],
     served: Ints,
 ) -> tuple[int, int]:
-    """Move `state` from one step on to another.
+    """Move `state` from one step of a phase on to another.
 
     Args:
         steps: The step that `state` is before, and the one to stop before.
-        shape: The rows of a step, ``max_length``, and what a stage's weights add up to.
-        stages: Their first steps and then the run's end, and their weights.
-        plans: As in ``SourceRows``: `rows`, `streamed_rows`, `first_stored` and `row_tokens`.
+        scale: ``max_length``, and what a stage's weights add up to.
+        stages: Their first steps and then the phase's end, their weights, and the rows of their steps.
+        passes: For each source: its number in the run, the pass that it is in when the phase begins, the rows
+            of the rest of that pass if it is under way, the rows of a whole pass, and its place in `rests`.
+        plans: As in ``SourceRows``: `streamed_rows`, `first_stored` and `row_tokens`.
+        rests: The same for the rests of passes.
         key: The key of the rows' shuffles, before the pass and the source.
         state: Three rows, with each source's turns, tokens and lag.
         work: Three rows of zeros with an entry for each source; for each source, room for the tokens of its
@@ -148,9 +168,8 @@ def mix(
         The first step after which a source is out of bounds, and that source; or -1 twice.
     """
     first_step, end_step = steps
-    rows_per_step, max_length, unit = shape
-    first_steps, stage_weights = stages
-    rows, streamed_rows, first_stored, row_tokens = plans
+    max_length, unit = scale
+    first_steps, stage_weights, stage_rows = stages
     turns, tokens, lags = state[0], state[1], state[2]
     counters, upcoming, values, waiting = work
     deadlines, used, known = counters[0], counters[1], counters[2]
@@ -165,19 +184,23 @@ def mix(
             now = 0
             for source in range(len(lags)):
                 deadlines[source] = (limit - lags[source]) // weights[source] if weights[source] else NEVER
-        for place in range(rows_per_step):
+        for place in range(stage_rows[stage]):
             source = _most_urgent(lags, deadlines, weights, max_length, limit)
             if used[source] == known[source]:
-                passes, position = divmod(turns[source], rows[source])
-                sizes = upcoming[source, : rows[source] - position]
-                if rows[source] == 1:
+                number, first_pass, rest_rows, rows, rest = passes[source]
+                finished, position = _place_in_pass(turns[source], rest_rows, rows)
+                in_rest = turns[source] < rest_rows
+                count = rest_rows if in_rest else rows
+                sizes = upcoming[source, : count - position]
+                if count == 1:
                     sizes[0] = 0
                 else:
-                    pass_key = absorb(absorb(key, passes), source)
-                    shuffle_all(position, rows[source], pass_key, (values, waiting), sizes)
-                for at in range(len(sizes)):
-                    stored = sizes[at] - streamed_rows[source]
-                    sizes[at] = max_length if stored < 0 else row_tokens[first_stored[source] + stored]
+                    pass_key = absorb(absorb(key, first_pass + finished), number)
+                    shuffle_all(position, count, pass_key, (values, waiting), sizes)
+                if in_rest:
+                    _rows_to_tokens(rests, rest, max_length, sizes)
+                else:
+                    _rows_to_tokens(plans, source, max_length, sizes)
                 used[source], known[source] = 0, len(sizes)
             size = upcoming[source, used[source]]
             served[0, place], served[1, place] = source, turns[source]

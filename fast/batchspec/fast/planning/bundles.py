@@ -63,7 +63,7 @@ class Bundles:
         )
 
     def described(self) -> Iterator[bytes]:
-        """What a fingerprint takes in after the sizes."""
+        """What a state's digest takes in after the sizes."""
         yield from length_bytes(self._documents)
         yield from length_bytes(self._shared)
 

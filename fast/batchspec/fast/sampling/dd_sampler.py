@@ -10,6 +10,7 @@ import numpy as np
 from batchspec.fast.core.lengths import length_bytes, read_lengths
 from batchspec.fast.core.randomness import hash_words, shuffled
 from batchspec.fast.core.rows import Rows, one_piece_each
+from batchspec.fast.core.trees import computed_tokens
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels.curriculum import schedule
 from batchspec.fast.kernels.decomposition import BLOCK, index_buckets, locate
@@ -75,6 +76,8 @@ class DDSampler(Sampler[Rows, DDOptions]):
         next_token: As in `decompose`.
         fill_in: Go on even if a source then gets less than nine tenths of the tokens that its weight asks for.
         divide_prompts: Let a `Feed` or a trainer go on even if a document that has a prompt is divided.
+        skip: Steps to leave out, counted from 0 and on through the epochs. The others keep their numbers and their
+            rows, and the ledger counts the tokens as ``skipped``.
         seed: With the epoch, it decides every draw and shuffle.
         rank: This process's number.
         world_size: The processes that share each step.
@@ -99,6 +102,7 @@ class DDSampler(Sampler[Rows, DDOptions]):
         next_token: bool = False,
         fill_in: bool = False,
         divide_prompts: bool = False,
+        skip: Iterable[int] = (),
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -118,7 +122,7 @@ class DDSampler(Sampler[Rows, DDOptions]):
             divide_prompts=divide_prompts,
             seed=seed,
         )
-        super().__init__(options, rank, world_size, micro_batches)
+        super().__init__(options, rank, world_size, micro_batches, skip)
         options.mix(self._read(lengths), weights)
         weighted = self._held[:, np.array(options.weights) > 0] if options.weights else self._held
         self._taken = tokens_to_take(options, (weighted.sum(axis=1) * options.buckets).tolist())
@@ -175,7 +179,8 @@ class DDSampler(Sampler[Rows, DDOptions]):
             "unselected": ledger.tokens_out - sum(self._taken),
             "leftover": sum(self._taken) - served,
         }
-        return replace(ledger, tokens_out=served, dropped={**ledger.dropped, **unserved})
+        whole = replace(ledger, tokens_out=served, dropped={**ledger.dropped, **unserved})
+        return self._less_skipped(whole, computed_tokens)
 
     @property
     def bucket_shares(self) -> list[BucketShare]:

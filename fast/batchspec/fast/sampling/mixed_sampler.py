@@ -1,74 +1,79 @@
 """The sampler that mixes sources by tokens."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from fractions import Fraction
-from typing import NamedTuple
+from functools import cache
+from itertools import chain, pairwise
+from math import isqrt
 
 import numpy as np
 
-from batchspec.fast.core.lengths import length_bytes
-from batchspec.fast.core.randomness import hash_words
-from batchspec.fast.core.rows import Rows
-from batchspec.fast.core.trees import Trees, flat_trees, join_trees, read_documents, shares_anything
+from batchspec.fast.core.lengths import length_bytes, offsets_of
+from batchspec.fast.core.rows import Rows, take_rows
+from batchspec.fast.core.trees import (
+    Trees,
+    computed_tokens,
+    flat_trees,
+    join_trees,
+    read_documents,
+    shares_anything,
+)
 from batchspec.fast.kernels import Ints
-from batchspec.fast.kernels.mixing import find_rows, mix
 from batchspec.fast.planning.bundles import Bundles, bundles_of, count_documents
 from batchspec.fast.planning.packing import refuse_overlong
+from batchspec.fast.sampling.passes import Progress, least_passes
+from batchspec.fast.sampling.phases import PhaseRows
 from batchspec.fast.sampling.source_rows import SourceRows
 from batchspec.spec import Ledger, SourceUsage, mixing
 from batchspec.spec.options.mixing import (
     MixedOptions,
+    Phase,
     Source,
     StagedWeights,
     read_max_passes,
     read_sources,
-    weight_unit,
 )
 from batchspec.spec.options.packing import Overlong, TruncationMode
-from batchspec.spec.sampler import SOURCE_DOCUMENTS, SOURCE_ROWS, SingleRunSampler
+from batchspec.spec.sampler import SingleRunSampler
+from batchspec.spec.states import SourceIdentity, digest_of
 from batchspec.spec.strategies import StrategyName
 from batchspec.spec.trees import check_packing
 
-_BOOKMARKS = 2**17  # The most bookmarks, times the sources.
-_ROWS_BETWEEN_BOOKMARKS = 2048  # At least.
-_MOST_READ_AHEAD = 256  # The rows of a source that are shuffled together.
+_ROWS_WALKED_AT_ONCE = (
+    2**20
+)  # A run of fewer is walked before it is refused, so the refusal has its exact passes.
 
 
-class _Position(NamedTuple):
-    """The run after some steps.
-
-    Attributes:
-        steps: How many.
-        state: Three rows, with each source's turns, tokens and lag.
-        served: Two rows, with the source and the turn of each row of the last step.
-    """
-
-    steps: int
-    state: Ints
-    served: Ints
+def _identify(name: str, given: object, lengths: Ints) -> SourceIdentity:
+    """MIX-8."""
+    arrays = (
+        [lengths, given.order, given.shared] if isinstance(given, Trees) and given.shared.any() else [lengths]
+    )
+    return SourceIdentity(name, len(lengths), digest_of(chain.from_iterable(map(length_bytes, arrays))))
 
 
-def _pack_sources(
-    sources: Mapping[str, object], lengths: Mapping[str, Ints], options: MixedOptions
-) -> tuple[Bundles | None, SourceRows]:
-    """MIX-4, SHARE-6: the plans hold bundles in place of documents if any source has trees."""
-    bundles = None
-    if any(map(shares_anything, sources.values())):
-        parts = [
-            given if isinstance(given, Trees) else flat_trees(lengths[name])
-            for name, given in sources.items()
-        ]
-        bundles = bundles_of(join_trees(parts), options.max_length)
-    if bundles is None:
-        return None, SourceRows(lengths, options)
+def _bundle(sources: Mapping[str, object], lengths: Mapping[str, Ints], max_length: int) -> Bundles | None:
+    """SHARE-6: None unless some source has trees."""
+    if not any(map(shares_anything, sources.values())):
+        return None
+    parts = [
+        given if isinstance(given, Trees) else flat_trees(lengths[name]) for name, given in sources.items()
+    ]
+    return bundles_of(join_trees(parts), max_length)
 
-    check_packing(options, has_images=False)
-    for name, documents in lengths.items():
-        refuse_overlong([documents], options, where=f"source {name!r}")  # So that a refusal names a document.
-    ends = np.searchsorted(bundles.lowest, np.cumsum([len(documents) for documents in lengths.values()]))
-    plans = SourceRows(dict(zip(lengths, np.split(bundles.sizes, ends[:-1]))), options)
-    plans.ledgers = list(map(count_documents, plans.ledgers, lengths.values()))
-    return bundles, plans
+
+@cache
+def _dealt(count: int) -> Ints:
+    """MIX-13: for each place in a step, the rank by cost of the row that stands there."""
+    hands = np.arange(count).reshape(1, count)
+    while (size := hands.shape[1]) > 1:
+        factor = next((factor for factor in range(2, isqrt(size) + 1) if size % factor == 0), size)
+        turns = hands.reshape(len(hands), -1, factor).copy()
+        turns[:, 1::2] = turns[:, 1::2, ::-1]
+        hands = turns.transpose(0, 2, 1).reshape(-1, size // factor)
+    return hands.ravel()
 
 
 class MixedSampler(SingleRunSampler[Rows]):
@@ -78,18 +83,21 @@ class MixedSampler(SingleRunSampler[Rows]):
     pass over it has a fresh order. The whole run is one epoch, and `set_epoch` refuses any other.
 
     The run is walked once when the sampler is made, in time that grows with its rows and its sources. From then
-    on, any step is a short walk from a bookmark. Arguments not listed here are as in `PackedSampler`.
+    on, any step is a short walk from a bookmark. It loads the state of any run that had the same steps so far, so
+    later stages, sources at the end, `steps` and `skip` may change. Other arguments are as in `PackedSampler`.
 
     Args:
         sources: Each source's lengths, or its `TokenStore.trees`, by name. Documents are numbered through the
             sources in order, as in `TokenStore.concatenate`. A prefix that a row shares counts once in the weights.
         weights: Shares of the real tokens by name, in any scale, or a list of ``(first_step, shares)`` stages
-            that begins at step 0. A name that is left out has weight 0.
-        max_length: The most tokens in a row.
-        rows_per_step: The rows of an optimizer step, on all ranks together.
-        steps: The optimizer steps of the run.
+            that begins at step 0. A name that is left out has weight 0. A stage may have a third part, such as
+            ``{"max_length": 8192, "rows_per_step": 16}``, which holds until a later stage sets it again.
+        max_length: The most tokens in a row, in the first stage.
+        rows_per_step: The rows of an optimizer step on all ranks together, in the first stage.
+        steps: The steps of the run, skipped ones included.
         strategy: By default ``"bfd_split"``, which divides long documents. Unless you name it, a `Feed` refuses
             to divide one that has a prompt.
+        balanced: Order the rows of each step so that the ranks get like attention costs. No row changes its step.
         max_passes: Refuse a run that would make more passes than this over any source.
     """
 
@@ -104,7 +112,10 @@ class MixedSampler(SingleRunSampler[Rows]):
         strategy: StrategyName | None = None,
         truncation_mode: TruncationMode = "keep_start",
         overlong: Overlong = "cut",
+        segment_multiple: int | None = None,
+        balanced: bool = False,
         max_passes: float | None = None,
+        skip: Iterable[int] = (),
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -117,83 +128,77 @@ class MixedSampler(SingleRunSampler[Rows]):
             strategy="bfd_split" if strategy is None else strategy,
             truncation_mode=truncation_mode,
             overlong=overlong,
+            segment_multiple=segment_multiple,
+            balanced=balanced,
             seed=seed,
         )
         limit = read_max_passes(max_passes)
-        super().__init__(options, rank, world_size, micro_batches)
-        self._strategy_is_named = strategy is not None
         lengths = read_sources(sources, read_documents)
         options.mix([Source(name, len(given)) for name, given in lengths.items()], weights)
-        self._bundles, self._plans = _pack_sources(sources, lengths, options)
-        self._keys = hash_words(options.seed, SOURCE_ROWS), hash_words(options.seed, SOURCE_DOCUMENTS)
-        self._first_steps = np.array([*(stage.first_step for stage in options.stages), options.steps])
-        self._weights = np.array([stage.weights for stage in options.stages])
-        self._walk_the_run()
+        super().__init__(options, rank, world_size, micro_batches, skip)
+        self._strategy_is_named = strategy is not None
+        self.identities = [_identify(name, sources[name], given) for name, given in lengths.items()]
+        self._bundles = _bundle(sources, lengths, options.max_length)
+        if self._bundles is not None:
+            check_packing(options, has_images=False)
+            mixing.check_rows_hold_trees(self._shapes)
+
+        # The sources' documents, or their bundles, are numbered from these.
+        self._firsts = offsets_of(np.array([source.documents for source in options.sources]))
+        if self._bundles is not None:
+            self._firsts = np.searchsorted(self._bundles.lowest, self._firsts)
+        self._phases: list[PhaseRows] = []
+        self._whole_passes: dict[int, Ledger] = {}  # By source, at the last length at which it is planned.
+        for phase in options.phases():
+            plans = self._plan(phase, lengths)
+            if limit is not None and not self._phases:
+                self._refuse_surely_too_many(phase, plans, limit, max_passes)
+            self._whole_passes |= zip(phase.sources, plans.ledgers)
+            self._phases.append(PhaseRows(phase, plans, self._firsts, self._phases, options))
         if limit is not None:
-            used = zip(self.usage().items(), self._plans.ledgers)
-            passes = {name: Fraction(usage.tokens, ledger.tokens_out) for (name, usage), ledger in used}
+            passes = dict(zip(options.names, (source.passes for source in self._progress(self.num_steps))))
             if beyond := {name: count for name, count in passes.items() if count > limit}:
                 raise mixing.too_many_passes(beyond, max_passes)
 
-    def _walk_the_run(self) -> None:
-        """Check the bound, and leave a bookmark at every `_interval` steps and at the end."""
-        sources = len(self._options.sources)
-        self._interval = max(
-            -(-_ROWS_BETWEEN_BOOKMARKS // self._options.rows_per_step),
-            -(-self.num_steps * sources // _BOOKMARKS),
-        )
-        firsts = range(0, self.num_steps, self._interval)
-        self._bookmarks = np.zeros((len(firsts) + 1, 3, sources), np.int64)
-        for number, first in enumerate(firsts):
-            end = min(first + self._interval, self.num_steps)
-            self._latest = self._walk(self._bookmarks[number], first, end)
-            self._bookmarks[number + 1] = self._latest.state
+    def _plan(self, phase: Phase, lengths: Mapping[str, Ints]) -> SourceRows:
+        """MIX-4, SHARE-6: the plans hold bundles in place of documents if any source has trees."""
+        names = self._options.names
+        documents = {names[number]: lengths[names[number]] for number in phase.sources}
+        if self._bundles is None:
+            return SourceRows(documents, phase.packing)
+        for name, given in documents.items():
+            refuse_overlong([given], phase.packing, where=f"source {name!r}")  # So that it names a document.
+        sizes = np.split(self._bundles.sizes, self._firsts[1:-1])
+        plans = SourceRows({names[number]: sizes[number] for number in phase.sources}, phase.packing)
+        plans.ledgers = list(map(count_documents, plans.ledgers, documents.values()))
+        return plans
 
-    def _walk(self, state: Ints, first: int, end: int) -> _Position:
-        options, plans = self._options, self._plans
-        state, served = state.copy(), np.empty((2, options.rows_per_step), np.int64)
-        sources = len(options.sources)
-        ahead = min(_MOST_READ_AHEAD, 1 + (end - first) * options.rows_per_step // (4 * sources))
-        work = (
-            np.zeros((3, sources), np.int64),
-            np.empty((sources, ahead), np.int64),
-            np.empty(ahead, np.uint64),
-            np.empty(ahead, np.int64),
-        )
-        step, source = mix(
-            (first, end),
-            (options.rows_per_step, options.max_length, weight_unit(options.max_length)),
-            (self._first_steps, self._weights),
-            (plans.rows, plans.streamed_rows, plans.first_stored, plans.row_tokens),
-            self._keys[0],
-            state,
-            work,
-            served,
-        )
-        if step >= 0:
-            raise mixing.out_of_bounds(options.names[source], step + 1, options.max_length)
-        return _Position(end, state, served)
+    def _refuse_surely_too_many(
+        self, phase: Phase, plans: SourceRows, limit: Fraction, max_passes: object
+    ) -> None:
+        """MIX-7, before the walk."""
+        if len(phase.steps) * max(stage.rows_per_step for stage in phase.stages) > _ROWS_WALKED_AT_ONCE:
+            passes, number = max(zip(least_passes(phase, plans), phase.sources))
+            if passes > limit:
+                raise mixing.surely_too_many_passes(self._options.names[number], passes, max_passes)
 
-    def _after(self, steps: int) -> _Position:
-        """Walk there from the last step that was served, or from a bookmark if that is nearer."""
-        latest, bookmark = self._latest, max(0, steps - 1) // self._interval
-        if latest.steps == steps:
-            return latest
-        if bookmark * self._interval <= latest.steps < steps:
-            return self._walk(latest.state, latest.steps, steps)
-        return self._walk(self._bookmarks[bookmark], bookmark * self._interval, steps)
+    def _phase_of(self, step: int) -> PhaseRows:
+        return self._phases[bisect_right(self._phases, step, key=lambda phase: phase.steps.start) - 1]
 
     def _share(self, step: int, part: int, parts: int) -> Rows:
-        self._latest = position = self._after(step + 1)
-        count = self._options.rows_per_step // parts
-        sources, turns = position.served[:, part * count : (part + 1) * count]
-        rows, trades = np.empty(count, np.int64), np.empty(count, np.uint64)
-        find_rows(sources, turns, self._plans.rows, self._keys, rows, trades)
-        share = self._plans.take(sources, rows, trades)
+        phase, size = self._phase_of(step), self.shape_at(step).rows_per_step
+        places = slice(part * size // parts, (part + 1) * size // parts)
+        if self._options.balanced:
+            rows = phase.rows_at(step, slice(size))
+            costs = np.add.reduceat(rows.lengths**2, rows.offsets[:-1])
+            share = take_rows(rows, np.argsort(-costs, kind="stable")[_dealt(size)[places]])
+        else:
+            share = phase.rows_at(step, places)
         return share if self._bundles is None else self._bundles.expand(share)
 
     def _length_bytes(self) -> Iterator[bytes]:
-        yield from length_bytes(self._plans.lengths)
+        """A state of format 1 is from a run of one phase, in which every source is planned."""
+        yield from length_bytes(self._phases[0].plans.lengths)
         if self._bundles is not None:
             yield from self._bundles.described()
 
@@ -202,44 +207,46 @@ class MixedSampler(SingleRunSampler[Rows]):
         """Whether its rows share prefixes, so that a collator makes batches of trees."""
         return self._bundles is not None
 
+    @property
+    def most_pieces(self) -> int:
+        """The most pieces in a row of its plans."""
+        return max(phase.most_pieces() for phase in self._phases)
+
     def divided_unasked(self) -> Ints:
         """MIX-11: the documents that become several pieces, unless the user named the strategy."""
         if self._strategy_is_named:
             return np.empty(0, np.int64)
-        too_long = np.flatnonzero(self._plans.lengths > self.max_length)
+        too_long = np.unique(np.concatenate([phase.too_long() for phase in self._phases]))
         return too_long if self._bundles is None else self._bundles.lowest[too_long]
 
+    def _progress(self, steps: int) -> list[Progress]:
+        return self._phase_of(max(0, steps - 1)).progress(steps)
+
     def usage(self, steps: int | None = None) -> dict[str, SourceUsage]:
-        """Each source's running totals on all ranks together, after this many steps. By default, after all."""
-        steps = self._check_steps_done(steps)
-        _, served, _ = self._bookmarks[-1] if steps == self.num_steps else self._after(steps).state
-        return {
-            name: SourceUsage(
-                tokens=tokens,
-                passes=tokens / ledger.tokens_out,
-                available=ledger.tokens_in,
-                unused=ledger.tokens_in
-                - ledger.dropped.get("shared_prompt", 0)
-                - min(tokens, ledger.tokens_out),
-            )
-            for name, tokens, ledger in zip(self._options.names, served.tolist(), self._plans.ledgers)
-        }
+        """Each source's running totals on all ranks together, before step `steps`. By default, after all.
+
+        A skipped step counts here, since its rows keep their place in their pass.
+        """
+        usage = {}
+        progress = self._progress(self._check_steps_done(steps))
+        for number, (name, source) in enumerate(zip(self._options.names, progress)):
+            whole = self._whole_passes[number]
+            unused = whole.tokens_in - whole.dropped.get("shared_prompt", 0) - source.in_first_pass
+            usage[name] = SourceUsage(source.tokens, float(source.passes), whole.tokens_in, unused)
+        return usage
 
     @property
     def ledger(self) -> Ledger:
         """Where the tokens go in the run, on all ranks together. A source counts once for each pass it begins."""
-        total = Ledger()
-        for usage, planned in zip(self.usage().values(), self._plans.ledgers):
-            passes = max(1, -(-usage.tokens // planned.tokens_out))
-            dropped = {reason: passes * tokens for reason, tokens in planned.dropped.items()}
-            total += Ledger(
-                tokens_in=passes * planned.tokens_in,
-                tokens_out=usage.tokens,
-                dropped={**dropped, "unselected": passes * planned.tokens_out - usage.tokens},
-                documents_in=passes * planned.documents_in,
-                documents_cut=passes * planned.documents_cut,
-                documents_split=passes * planned.documents_split,
-                documents_dropped=passes * planned.documents_dropped,
-            )
-        places = self.num_steps * self._options.rows_per_step * self.max_length
-        return total + Ledger(padding=places - total.tokens_out)
+        planned, served = Ledger(), 0
+        for number, source in enumerate(self._progress(self.num_steps)):
+            planned += source.begun if source.tokens else self._whole_passes[number]
+            served += source.tokens
+        ends = pairwise([*(shape.first_step for shape in self._shapes), self.num_steps])
+        whole = replace(
+            planned,
+            tokens_out=served,
+            padding=sum((end - first) * self._places_in(first) for first, end in ends) - served,
+            dropped={**planned.dropped, "unselected": planned.tokens_out - served},
+        )
+        return self._less_skipped(whole, computed_tokens)

@@ -8,7 +8,7 @@ import numpy as np
 from batchspec.fast.core.lengths import length_bytes, read_lengths
 from batchspec.fast.core.randomness import hash_words, shuffled
 from batchspec.fast.core.rows import Rows, spread_rows, take_or_fill, take_rows
-from batchspec.fast.core.trees import Trees, read_documents
+from batchspec.fast.core.trees import Trees, computed_tokens, read_documents
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.randomness import shuffle_in_groups
 from batchspec.fast.planning.bundles import bundles_of, count_documents
@@ -57,6 +57,7 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
         evaluation: bool = False,
         balanced: bool = False,
         drop_last: bool = False,
+        skip: Iterable[int] = (),
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -74,7 +75,7 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
             seed=seed,
             **named,
         )
-        super().__init__(options, rank, world_size, micro_batches)
+        super().__init__(options, rank, world_size, micro_batches, skip)
         self._check_rows_per_step(options.rows_per_step)
         self.evaluation = options.evaluation
         checked = documents = read_documents(lengths)
@@ -113,6 +114,11 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
     def serves_trees(self) -> bool:
         """Whether its rows share prefixes, so that a collator makes batches of trees."""
         return self._bundles is not None
+
+    @property
+    def most_pieces(self) -> int:
+        """The most pieces in a row of its plan."""
+        return int(np.diff(self._plan.offsets).max())
 
     def _order(self, first: int, count: int) -> Ints:
         """The rows at these positions of the epoch, before any balancing."""
@@ -165,9 +171,10 @@ class PackedSampler(Sampler[Rows, PackedOptions]):
         planned, rows = self._plan.ledger, self.num_steps * self._options.rows_per_step
         leftover = int(take_rows(self._plan, self._order(rows, max(0, len(self._plan) - rows))).lengths.sum())
         served = planned.tokens_out - leftover
-        return replace(
+        whole = replace(
             planned,
             tokens_out=served,
             padding=rows * self._options.max_length - served,
             dropped={**planned.dropped, "leftover": leftover},
         )
+        return self._less_skipped(whole, computed_tokens)

@@ -44,6 +44,10 @@ def _narrow(values: Array) -> Array:
 def _unstreamed(lengths: Ints, options: PackingOptions) -> tuple[Ints, int]:
     """The tokens at each document's end that the stream leaves, and how many documents it divides."""
     size = options.max_length
+    if (
+        options.segment_multiple or 1
+    ) > 1:  # A piece that is padded to a whole row stands among the full rows.
+        return lengths, 0
     if options.strategy == "bfd_split":
         return lengths % size, int(np.count_nonzero(lengths > size))
     if options.strategy == "wrapped":
@@ -137,6 +141,15 @@ class SourceRows:
             ordered = self.lengths[order]
             bounds += [[first], first + 1 + np.flatnonzero(ordered[1:] != ordered[:-1])]
         self._bounds = np.concatenate([*bounds, [count]])
+
+    def most_pieces(self) -> int:
+        """A number of pieces that no row goes above."""
+        most = max(1, int(np.diff(self._offsets).max(initial=0)))
+        begins = self._stream[:-1][np.diff(self._stream) > 0]
+        _, inside_a_row = np.unique(
+            begins[begins % self._max_length > 0] // self._max_length, return_counts=True
+        )
+        return max(most, 1 + int(inside_a_row.max(initial=0)))
 
     def take(self, sources: Ints, rows: Ints, keys: Array) -> Rows:
         """Row `rows[i]` of source `sources[i]`, whose documents have traded places under `keys[i]`."""

@@ -190,6 +190,10 @@ class TokenStore(ArrowSource):
         """A digest of all its content, if the manifests of ``batchspec tokenize`` tell it. No token is read."""
         return None
 
+    def identity_of(self, documents: range) -> str | None:
+        """The `identity` of the store that holds just these documents: this one, or one that it has joined."""
+        return self.identity if len(documents) == len(self) else None
+
     @property
     def total_tokens(self) -> int:
         return int(self.lengths.sum())
@@ -358,6 +362,12 @@ class _Concatenation(TokenStore):
             return identities[0]
         chosen = b"" if self._indices is None else self._indices.tobytes()
         return hashlib.sha256(" ".join(map(str, identities)).encode() + chosen).hexdigest()
+
+    def identity_of(self, documents: range) -> str | None:
+        for part, first in zip(self._parts, self._firsts):
+            if self._indices is None and documents == range(first, first + len(part)):
+                return part.identity
+        return super().identity_of(documents)
 
     @property
     def total_tokens(self) -> int:

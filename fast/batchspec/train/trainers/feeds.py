@@ -1,6 +1,6 @@
 """Turning a trainer's settings and its training set into a feed of packed rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from accelerate.utils import gather_object
@@ -22,8 +22,9 @@ from batchspec.fast.planning.packing import refuse_overlong
 from batchspec.fast.vision.collators import MeasuredExamples
 from batchspec.spec import Ledger, OptionError
 from batchspec.spec.options.collation import Policy
-from batchspec.spec.options.mixing import StagedWeights
+from batchspec.spec.options.mixing import MixedOptions, Source, StagedWeights
 from batchspec.spec.options.packing import PackingOptions, named_cut
+from batchspec.spec.sampler import steps_spanned
 from batchspec.spec.streams import WINDOW
 from batchspec.train.trainers.columns import (
     JudgedStream,
@@ -33,7 +34,13 @@ from batchspec.train.trainers.columns import (
     store_of,
     without_spent_masks,
 )
-from batchspec.train.trainers.mixtures import judge_mixture, note_unused_sources, sources_of
+from batchspec.train.trainers.mixtures import (
+    first_rows_per_step,
+    judge_mixture,
+    note_unused_sources,
+    screened_lengths,
+    sources_of,
+)
 from batchspec.train.trainers.overrides.setup import loading_options
 from batchspec.train.trainers.screening import screen_images
 from batchspec.train.trainers.takeover import Takeover, global_batch_size, sharding_of
@@ -57,7 +64,7 @@ class BuiltFeed(NamedTuple):
 
 @dataclass(frozen=True)
 class FeedBuilder:
-    """Turns a trainer's settings and its kind of training set into a feed."""
+    """Turns a trainer's settings and its kind of training set into a feed. `packing` has the longest rows."""
 
     takeover: Takeover
     collator: SFTCollator | VisionSFTCollator
@@ -65,6 +72,8 @@ class FeedBuilder:
     untrainable: Policy
     balanced: bool
     share: bool | None
+    skip: tuple[int, ...]
+    fixed_shape: bool
 
     def of_data_set(self) -> BuiltFeed:
         trainer = self.takeover.trainer
@@ -73,32 +82,44 @@ class FeedBuilder:
         if isinstance(self.collator, VisionSFTCollator):
             store, screened = screen_images(examples, self.collator, self.packing, self.untrainable)
         else:
-            store, screened = self._screen(store_of(trainer, examples), "the training set")
+            store, screened = self._screen(store_of(trainer, examples), "the training set", self.packing)
             examples = store
         sampler = PackedSampler(
             store.trees(self.share) if isinstance(store, TokenStore) else store.lengths,
             segment_multiple=self.packing.segment_multiple,
             images=getattr(store, "images", None),
             balanced=self.balanced,
+            skip=self.skip,
             drop_last=trainer.args.dataloader_drop_last,
             **self._sampling(),
             **self._cut(),
         )
         return BuiltFeed(self._feed(store, sampler), examples, screened, sampler.ledger + screened)
 
-    def of_sources(self, weights: StagedWeights, max_passes: float | None) -> BuiltFeed:
+    def of_sources(self, weights: StagedWeights, first_length: int, max_passes: float | None) -> BuiltFeed:
         trainer = self.takeover.trainer
-        judge_mixture(trainer, self.collator, self.balanced)
+        judge_mixture(trainer, self.collator)
+        stores, steps = sources_of(trainer), steps_spanned(trainer.args.max_steps, self.skip)
+        first_shape: dict[str, Any] = {
+            "max_length": first_length,
+            "rows_per_step": first_rows_per_step(self.takeover, weights),
+        }
+        options = MixedOptions(steps=steps, **first_shape, **self._cut())
+        options.mix([Source(name, len(store)) for name, store in stores.items()], weights)
         sources = {
-            name: self._screen(store, f"source {name!r}") for name, store in sources_of(trainer).items()
+            name: self._screen(stores[name], f"source {name!r}", replace(self.packing, max_length=length))
+            for name, length in screened_lengths(options, self.untrainable).items()
         }
         lengths = {name: source.store.trees(self.share) for name, source in sources.items()}
         sampler = MixedSampler(
             lengths,
             weights,
-            steps=trainer.args.max_steps,
+            steps=steps,
+            segment_multiple=self.packing.segment_multiple,
+            balanced=self.balanced,
             max_passes=max_passes,
-            **self._sampling(),
+            skip=self.skip,
+            **self._sampling() | first_shape,
             **self._cut(),
         )
         note_unused_sources(self.takeover, sampler)
@@ -108,10 +129,11 @@ class FeedBuilder:
 
     def of_stream(self, cut: dict[str, Any], window: int | None) -> BuiltFeed:
         trainer = self.takeover.trainer
-        if self.balanced:
-            raise OptionError(
-                "balanced needs every length first, so it does not go with a stream. Leave it out."
-            )
+        for name, is_given in (("balanced", self.balanced), ("skip", self.skip)):
+            if is_given:
+                raise OptionError(
+                    f"{name} needs every length first, so it does not go with a stream. Leave it out."
+                )
         sampler = StreamSampler(
             segment_multiple=self.packing.segment_multiple,
             drop_last=trainer.args.dataloader_drop_last,
@@ -135,11 +157,11 @@ class FeedBuilder:
             self._feed(ScreenedStream(examples, self.untrainable), sampler), examples, Ledger(), foreseen
         )
 
-    def _screen(self, store: TokenStore, where: str) -> ScreenedStore:
-        refuse_overlong([store.lengths], self.packing, where=where)
+    def _screen(self, store: TokenStore, where: str, packing: PackingOptions) -> ScreenedStore:
+        refuse_overlong([store.lengths], packing, where=where)
         collator = cast(SFTCollator, self.collator.with_options())
         collator.gather_rows(store, [[]])  # Any batch checks the columns of the whole store.
-        return screen_store(store, collator, self.packing, self.untrainable)
+        return screen_store(store, collator, packing, self.untrainable)
 
     def _sampling(self) -> dict[str, Any]:
         trainer = self.takeover.trainer
@@ -155,4 +177,11 @@ class FeedBuilder:
         collator = self.collator
         if getattr(sampler, "serves_trees", False):  # A router finds their padding in another way.
             collator = collator.with_options(segment_multiple=None)
-        return Feed(data, sampler, collator, device=trainer.args.device, **loading_options(trainer))
+        return Feed(
+            data,
+            sampler,
+            collator,
+            device=trainer.args.device,
+            fixed_shape=self.fixed_shape,
+            **loading_options(trainer),
+        )

@@ -8,8 +8,10 @@ from transformers import Trainer
 from batchspec.fast import DDSampler, MixedSampler, SFTCollator, TokenStore, VisionSFTCollator
 from batchspec.fast.core.arrow import is_in_arrow
 from batchspec.spec import InputError, OptionError
+from batchspec.spec.options.collation import Policy
+from batchspec.spec.options.mixing import MixedOptions, StagedWeights, stage_settings
 from batchspec.train.trainers.columns import SOURCE, TrainerData, columns_of, require_length, store_of
-from batchspec.train.trainers.takeover import Takeover
+from batchspec.train.trainers.takeover import Takeover, global_batch_size
 
 
 def refuse_unmixed_sources(takeover: Takeover) -> None:
@@ -21,21 +23,43 @@ def refuse_unmixed_sources(takeover: Takeover) -> None:
         )
 
 
-def judge_mixture(trainer: Trainer, collator: SFTCollator | VisionSFTCollator, balanced: bool) -> SFTCollator:
+def judge_mixture(trainer: Trainer, collator: SFTCollator | VisionSFTCollator) -> SFTCollator:
     """Refuse what a `MixedSampler` would not apply."""
     if isinstance(collator, VisionSFTCollator):
         raise OptionError(
             "weights mix sources of tokens, and the training set holds images. Leave weights out."
-        )
-    if balanced or (collator.options.segment_multiple or 1) > 1:
-        raise OptionError(
-            "balanced and the collator's segment_multiple do not go with weights. Leave them out."
         )
     if trainer.args.max_steps <= 0:
         raise OptionError(
             "a mixture has no epochs, since each source repeats at its own pace. Set max_steps.", "MIX-8"
         )
     return collator
+
+
+def first_rows_per_step(takeover: Takeover, weights: StagedWeights) -> int:
+    """The trainer's global batch, unless the first stage names its own."""
+    configured = global_batch_size(takeover.trainer)
+    rows = stage_settings(weights, "rows_per_step").get(0, configured)
+    if rows != configured:
+        takeover.notice(
+            f"The first stage sets rows_per_step={rows}, so the trainer's batch of {configured} rows is not used."
+        )
+    return rows
+
+
+def screened_lengths(options: MixedOptions, untrainable: Policy) -> dict[str, int]:
+    """Each source is screened for the rows in which it is first drawn, so that no later stage changes the past."""
+    lengths: dict[int, int] = {}
+    for phase in options.phases():
+        for number in phase.sources:
+            first = lengths.setdefault(number, phase.packing.max_length)
+            if phase.packing.max_length < first and options.truncates and untrainable != "keep":
+                raise OptionError(
+                    f"untrainable={untrainable!r} judges source {options.names[number]!r} at max_length={first}, and "
+                    f"the stage at step {phase.steps.start} cuts it shorter. Give that stage a source of its own.",
+                    "TRUNC-9",
+                )
+    return {name: lengths[number] for number, name in enumerate(options.names)}
 
 
 def sources_of(trainer: Trainer) -> dict[str, TokenStore]:

@@ -51,8 +51,8 @@ class SFTTrainer(OpenPreparation, trl.SFTTrainer):  # type: ignore[misc]
         model: As in TRL, like every other argument of TRL's.
         args: An unchanged ``SFTConfig``.
         **options: Beside TRL's keywords, those of `use_packing`. Without ``packing=True`` there are no rows to plan,
-            so ``strategy``, ``overlong``, ``balanced``, ``weights``, ``max_passes``, ``window`` and ``share``
-            are refused.
+            so ``strategy``, ``overlong``, ``balanced``, ``weights``, ``max_passes``, ``skip``, ``window``, ``share``
+            and ``fixed_shape`` are refused.
     """
 
     data_collator: Any

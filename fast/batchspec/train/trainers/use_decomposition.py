@@ -8,6 +8,7 @@ from batchspec.fast.feed.screening import screen_store
 from batchspec.spec import Ledger, OptionError
 from batchspec.spec.options.collation import Weighting
 from batchspec.spec.options.packing import PackingOptions
+from batchspec.spec.sampler import steps_spanned
 from batchspec.train.model.attention import AttentionChoice
 from batchspec.train.model.lengths import Extent
 from batchspec.train.trainers.collators import sampled_collator
@@ -114,9 +115,10 @@ def _losses(ledger: Ledger) -> list[str]:
 def _note_unreached_lengths(takeover: Takeover, sampler: DDSampler) -> None:
     """A curriculum that grows serves its long pieces last, and ``max_steps`` may end the run before them."""
     max_steps = takeover.trainer.args.max_steps
-    if not 0 < max_steps < sampler.num_steps:
+    spanned = steps_spanned(max_steps, sampler.skip)
+    if not 0 < spanned < sampler.num_steps:
         return
-    unreached = sorted(set(sampler.mixture) - set(sampler.step_lengths()[:max_steps].tolist()))
+    unreached = sorted(set(sampler.mixture) - set(sampler.step_lengths()[:spanned].tolist()))
     if unreached:
         takeover.notice(
             f"max_steps={max_steps} ends the run before any row of {', '.join(map(str, unreached))} tokens, since an "

@@ -1,9 +1,11 @@
 """Giving a trainer packed rows."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from batchspec.fast import (
+    MixedSampler,
     SFTCollator,
     VisionSFTCollator,
 )
@@ -11,8 +13,9 @@ from batchspec.fast.planning.packer import packing_notices
 from batchspec.spec import Ledger, OptionError
 from batchspec.spec.options.checks import check_choice, check_flag
 from batchspec.spec.options.collation import POLICIES, Policy, Weighting
-from batchspec.spec.options.mixing import StagedWeights
+from batchspec.spec.options.mixing import StagedWeights, stage_settings
 from batchspec.spec.options.packing import Overlong, PackingOptions, TruncationMode, check_cut, named_cut
+from batchspec.spec.sampler import read_skip
 from batchspec.spec.strategies import StrategyName
 from batchspec.train.model.attention import AttentionChoice
 from batchspec.train.model.lengths import Extent
@@ -46,8 +49,10 @@ def use_packing(
     weighting: Weighting | None = None,
     weights: StagedWeights | None = None,
     max_passes: float | None = None,
+    skip: Iterable[int] = (),
     window: int | None = None,
     share: bool | None = None,
+    fixed_shape: bool = False,
 ) -> AnyTrainer:
     """Make a ``Trainer`` or an ``SFTTrainer`` train on packed rows of its data set, and return it.
 
@@ -68,15 +73,21 @@ def use_packing(
         weighting: ``"example"`` makes the loss a mean over examples, and not over tokens. A column
             ``example_weight`` scales each example either way.
         weights: Mix sources by tokens for ``max_steps`` steps, as `MixedSampler` does. The training set is then a
-            dict of data sets by name, or one data set with a column ``source``.
+            dict of data sets by name, or one data set with a column ``source``. From a stage that sets
+            ``rows_per_step`` or ``max_length`` on, the micro-batches have that size.
         max_passes: As in `MixedSampler`.
+        skip: Steps to leave out, by the numbers that the log gives as ``batchspec/step``. The trainer does not count
+            them, so it still makes ``max_steps`` optimizer steps.
         window: For a stream, as in `StreamSampler`.
         share: By default, the documents of each ``prefix_group`` are packed as a tree, whose shared tokens are
             computed once. True finds the trees by content, and False packs every document whole. The loss is the same.
+        fixed_shape: As in `Feed`, for a compiled model. It applies to training, and not to evaluation.
     """
     takeover = Takeover(trainer, "use_packing", mixed=weights is not None)
     cut = _chosen_cut(takeover, named_cut(strategy, truncation_mode, overlong))
     packing = PackingOptions(max_length, **cut)
+    lengths = [packing.max_length, *stage_settings(weights, "max_length").values()]
+    packing = replace(packing, max_length=max(lengths))
     check_choice("untrainable", untrainable, POLICIES, "TRUNC-9")
     if max_passes is not None and weights is None:
         raise OptionError("max_passes limits a mixture. Pass weights too, or leave it out.", "MIX-7")
@@ -91,12 +102,15 @@ def use_packing(
 
     if (collator.options.segment_multiple or 1) > 1:
         packing = replace(packing, segment_multiple=collator.options.segment_multiple)
-    share = _may_share(takeover, share, collator, packing, attention)
-    builder = FeedBuilder(takeover, collator, packing, untrainable, balanced, share)
+    against_trees = {"a stage with shorter rows": min(lengths) < lengths[0], "fixed_shape": fixed_shape}
+    share = _may_share(takeover, share, collator, packing, attention, against_trees)
+    builder = FeedBuilder(
+        takeover, collator, packing, untrainable, balanced, share, read_skip(skip), fixed_shape
+    )
 
     def set_up(builder: FeedBuilder) -> tuple[Setup, Ledger]:
         if weights is not None:
-            built = builder.of_sources(weights, max_passes)
+            built = builder.of_sources(weights, max_length, max_passes)
         elif is_stream(trainer.train_dataset) and isinstance(collator, SFTCollator):
             built = builder.of_stream(cut, window)
         else:
@@ -140,12 +154,14 @@ def _may_share(
     collator: SFTCollator | VisionSFTCollator,
     packing: PackingOptions,
     attention: AttentionChoice,
+    other_obstacles: dict[str, bool],
 ) -> bool | None:
     """`share`, or False if it was left to batchspec and something else that the user chose rules trees out."""
     if share is not None and not check_flag("share", share, "SHARE-4"):
         return False
     obstacles = {
         "attention='model'": attention == "model",
+        **other_obstacles,
         "images": isinstance(collator, VisionSFTCollator),
         "a stream": is_stream(takeover.trainer.train_dataset),
         "strategy='wrapped'": packing.strategy == "wrapped",
@@ -162,7 +178,8 @@ def _may_share(
 def _checked_setup(builder: FeedBuilder, built: BuiltFeed, packed: bool, attention: AttentionChoice) -> Setup:
     """The last of the call's refusals come from here: those of the evaluation sets, and then of the model."""
     takeover, trainer, packing = builder.takeover, builder.takeover.trainer, builder.packing
-    collator, trees = built.feed.collator, getattr(built.feed.sampler, "serves_trees", False)
+    collator, sampler = built.feed.collator, built.feed.sampler
+    trees = getattr(sampler, "serves_trees", False)
     limit = LengthLimit(packing, builder.collator) if packing.truncates else None
     for dataset in evaluation_sets(trainer):  # Now, and not after hours of training.
         if limit is not None and not is_stream(dataset):
@@ -176,6 +193,9 @@ def _checked_setup(builder: FeedBuilder, built: BuiltFeed, packed: bool, attenti
     extent = Extent.of_rows(packing.max_length)
     if collator.options.padding_free:
         rows = max(trainer.args.per_device_train_batch_size, trainer.args.per_device_eval_batch_size)
+        if isinstance(sampler, MixedSampler):
+            parts = sampler.world_size * sampler.micro_batches
+            rows = max(rows, *(shape.rows_per_step // parts for shape in sampler.shapes))
         extent = Extent(packing.max_length, packing.max_length * rows)
     guard = ModelGuard(attention, extent, trees, collator)
     guard.check_if_ready(trainer)

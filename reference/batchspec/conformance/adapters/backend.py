@@ -177,7 +177,7 @@ class Backend:
         state = first.state_dict()
         second = self.library.MixedSampler(sources, **options | changes)
         second.load_state_dict(state)
-        return {"steps": [batch.rows() for batch in second], "fingerprint": state["fingerprint"]}
+        return {"steps": [batch.rows() for batch in second], "state": state}
 
     def dd_mixed_steps(self, sources: JsonObject, epoch: int = 0, **options: object) -> JsonObject:
         with warnings.catch_warnings():

@@ -4,10 +4,29 @@ from collections.abc import Callable, Sequence
 
 from hypothesis import strategies as st
 
-from batchspec.conformance.checks.batches import IMAGE, PAD, judges, repeatable
-from batchspec.conformance.scenario import Invariant, Scenario, cases, documents, fill
-from batchspec.conformance.trial import Case
+from batchspec.conformance.checks.batches import IMAGE, PAD, judges, repeatable, sound
+from batchspec.conformance.scenario import Invariant, Scenario, all_of, cases, documents, fill
+from batchspec.conformance.trial import Case, Trial
+from batchspec.conformance.verdicts import expect
 from batchspec.spec.shapes import JsonObject
+
+
+def _one_shape(trial: Trial) -> None:
+    rows, width = len(trial.case.input["rows"]), trial.option("max_length")
+    wanted = {
+        "width": width,
+        "boundaries": rows * (trial.option("max_segments") + 1) + 1,
+        "max_length_q": width,
+    }
+    actual = {
+        "width": len(trial.result["input_ids"][0]),
+        "boundaries": len(trial.result.get("cu_seq_lens_q", range(wanted["boundaries"]))),
+        "max_length_q": trial.result.get("max_length_q", width),
+    }
+    expect("the batch's shape depends on its rows", wanted, actual)
+
+
+fixed_shape = all_of(_one_shape, sound)
 
 
 def _examples(make: Callable[[list[int]], JsonObject], least: int = 1) -> st.SearchStrategy[list[JsonObject]]:
@@ -248,5 +267,17 @@ SCENARIOS = [
         judges("VIS-3"),
         _examples(_pictured_pair),
         max_length=_LENGTH,
+    ),
+    Scenario(
+        "one-shape",
+        "gather_rows",
+        {"COLL-23": fixed_shape},
+        fixed=[
+            Case(
+                {"examples": list(map(_plain, fill([5, 3, 2]))), "rows": rows},
+                {"pad_token_id": 0, "max_length": 8, "max_segments": 2},
+            )
+            for rows in ([[[0, 0, 5], [1, 0, 3]], [[2, 0, 2]]], [[[1, 0, 3]], [[2, 0, 2]]])
+        ],
     ),
 ]

@@ -1,4 +1,4 @@
-"""What every sampler keeps when it is stopped and started again."""
+"""What every sampler keeps when it is stopped and started again, and when its plan changes."""
 
 from collections import Counter
 from itertools import islice
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from batchspec.conformance.calling import adapter_code, call, method
 from batchspec.conformance.checks.steps import content, served
-from batchspec.conformance.scenario import Scenario, cases
+from batchspec.conformance.scenario import Scenario, all_of, cases
 from batchspec.conformance.trial import Case, Trial, normalize
 from batchspec.conformance.verdicts import Broken, Crash, NotReached, expect
 from batchspec.spec.shapes import JsonObject
@@ -130,6 +130,77 @@ def refuses_other_data(trial: Trial) -> None:
         raise Broken("a state from other lengths is not refused", "an error", steps[:4])
 
 
+def _tokens(steps: list[list[list[list[int]]]]) -> int:
+    return sum(length for step in steps for row in step for _, _, length in row)
+
+
+def skips(trial: Trial) -> None:
+    whole = trial.varied(skip=[]).result["steps"]
+    numbered = enumerate(whole, trial.option("epoch", 0) * len(whole))
+    kept = [step for number, step in numbered if number not in trial.option("skip")]
+    expect(
+        "the steps are not those of the run without the skipped ones",
+        content(kept),
+        content(trial.result["steps"]),
+    )
+    if "dropped" in trial.result.get("ledger", {}):
+        counted = trial.result["ledger"]["dropped"].get("skipped", 0)
+        expect("the skipped tokens are miscounted", _tokens(whole) - _tokens(kept), counted, trivial=True)
+
+
+def follows_the_stages(trial: Trial) -> None:
+    size = {name: trial.option(name) for name in ("rows_per_step", "max_length")}
+    settings = {first_step: dict(*third) for first_step, _, *third in trial.option("weights")}
+    for number, step in enumerate(trial.result["steps"]):
+        size |= settings.get(number, {})
+        expect(f"step {number} does not have its stage's rows", size["rows_per_step"], len(step))
+        if (longest := max(_tokens([[row]]) for row in step)) > size["max_length"]:
+            raise Broken(
+                f"a row of step {number} is longer than its stage allows", size["max_length"], longest
+            )
+
+
+def passes_go_on(trial: Trial) -> None:
+    """Under a strategy that keeps every token, none comes twice before all of its source have come once."""
+    first = 0
+    for name, lengths in trial.case.input.items():
+        times = Counter(
+            {(first + number, at): 0 for number, length in enumerate(lengths) for at in range(length)}
+        )
+        for number, step in enumerate(trial.result["steps"]):
+            for document, start, length in (piece for row in step for piece in row):
+                if first <= document < first + len(lengths):
+                    times.update((document, at) for at in range(start, start + length))
+            if max(times.values()) > min(times.values()) + 1:
+                raise Broken(
+                    f"tokens of {name!r} repeat within a pass",
+                    "each token once before any comes again",
+                    f"after step {number}, one has come {max(times.values())} times, and one {min(times.values())}",
+                )
+        first += len(lengths)
+
+
+def dealt(trial: Trial) -> None:
+    steps = trial.result["steps"]
+    unbalanced = trial.varied(balanced=False).result["steps"]
+    expect("balanced moves rows to other steps", content(unbalanced), content(steps))
+    for number, step in enumerate(steps):
+        costs = [sum(length**2 for _, _, length in row) for row in step]
+        halves = [sum(costs[: len(costs) // 2]), sum(costs[len(costs) // 2 :])]
+        if abs(halves[0] - halves[1]) > max(costs) - min(costs):
+            raise Broken(f"two ranks have unlike costs in step {number}", "like costs", halves, trivial=True)
+
+
+resized = all_of(follows_the_stages, passes_go_on)
+
+_SOURCES = {"code": [3, 5, 3, 8, 1, 19], "web": [2, 9, 4, 4, 6, 7, 30, 12]}
+_EVEN = {"code": 1, "web": 1}
+_RUN: JsonObject = {"weights": _EVEN, "max_length": 8, "rows_per_step": 4, "steps": 8}
+_GROWING = [
+    [0, _EVEN],
+    [2, {"web": 1}, {"max_length": 16}],
+    [4, _EVEN, {"rows_per_step": 6, "max_length": 4}],
+]
 _DD: JsonObject = {"min_length": 2, "max_length": 8, "tokens_per_step": 16}
 _DD_LENGTHS = [15] * 16 + [12, 6] * 4
 _CORPUS = st.lists(st.integers(0, 40), max_size=8).map(lambda lengths: [30, 15, 15, 15, *lengths])
@@ -209,5 +280,45 @@ SCENARIOS = [
         _PACKED,
         {"balanced": True},
         [{"seed": 1}, {"rows_per_step": 2}, {"max_length": 16}],
+    ),
+    Scenario(
+        "skipped-rows",
+        "packed_steps",
+        {"STEP-12": skips},
+        fixed=[
+            Case(
+                [5, 3, 8, 6, 2] * 4, {"max_length": 8, "rows_per_step": 2, "skip": [1, 2, 7], "epoch": epoch}
+            )
+            for epoch in (0, 1)
+        ],
+    ),
+    Scenario(
+        "skipped-in-a-mixture",
+        "mixed_steps",
+        {"STEP-12": skips},
+        fixed=[Case(_SOURCES, _RUN | {"skip": [0, 4, 7]})],
+    ),
+    Scenario(
+        "growing-steps",
+        "mixed_steps",
+        {"MIX-12": resized},
+        fixed=[Case(_SOURCES, _RUN | {"weights": _GROWING, "seed": seed}) for seed in range(3)],
+    ),
+    Scenario(
+        "dealt-rows", "mixed_steps", {"MIX-13": dealt}, fixed=[Case(_SOURCES, _RUN | {"balanced": True})]
+    ),
+    Scenario(
+        "another-future",
+        "mixed_resume",
+        {"MIX-8": resumes},
+        fixed=[
+            Case(_SOURCES, _RUN | {"stop": 2, "changes": changes})
+            for changes in (
+                {"weights": [[0, _EVEN], [2, {"web": 1}]], "steps": 9},
+                {"weights": _GROWING},
+                {"skip": [2]},
+            )
+        ],
+        broad=True,
     ),
 ]

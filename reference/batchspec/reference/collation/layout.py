@@ -53,6 +53,9 @@ def lay_out(rows: list[list[Segment]], options: CollatorOptions, least_width: in
         max(least_width, *used), math.lcm(segment_multiple, options.pad_to_multiple_of or 1)
     )  # COLL-3
 
+    if options.max_segments is not None and options.max_length is not None:  # COLL-23
+        width = rounded_up(width, options.max_length)
+
     grid = []
     numbers = itertools.count()
     for row in rows:
@@ -125,6 +128,21 @@ def unpadded_boundaries(grid: Grid) -> Batch:
     """COLL-16."""
     real = [sum(cell.token is not None for cell in cells) for cells in cells_by_segment(grid)]
     return {"cu_seq_lens_unpadded": [0, *accumulate(real)]}
+
+
+def fixed_boundaries(batch: Batch, grid: Grid, options: CollatorOptions) -> Batch:
+    """COLL-23: what changes in a packed batch, so that it has the same shape as every other."""
+    if options.max_segments is None:
+        return {}
+    rows, width = shape_of(grid)
+    options.check_segments(len(cells_by_segment(grid)), rows)
+    fixed: Batch = {"max_length_q": width, "max_length_k": width}
+    for key in ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens_unpadded"):
+        if key in batch:
+            fixed[key] = list(batch[key])
+            while len(fixed[key]) <= rows * (options.max_segments + 1):
+                fixed[key].append(batch[key][-1])
+    return fixed
 
 
 def shared_mask(cells: list[Cell]) -> Batch:

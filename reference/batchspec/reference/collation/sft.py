@@ -73,6 +73,7 @@ class SFTCollator(Collator):
         pad_to_multiple_of: int | None = None,
         untrainable: Policy = "keep",
         segment_multiple: int | None = None,
+        max_segments: int | None = None,
         weighting: Weighting | None = None,
         extra_columns: ExtraColumns = (),
         return_tensors: str = "pt",
@@ -86,6 +87,7 @@ class SFTCollator(Collator):
                 pad_to_multiple_of=pad_to_multiple_of,
                 untrainable=untrainable,
                 segment_multiple=segment_multiple,
+                max_segments=max_segments,
                 weighting=weighting,
                 extra_columns=read_extra_columns(extra_columns),
                 return_tensors=return_tensors,
@@ -125,6 +127,7 @@ class SFTCollator(Collator):
             documents = [with_following(tokens) for tokens in documents]
         parts = [[part_of(piece, documents) for piece in row] for row in rows]
         if rows.shared is not None:
+            self._options.check_trees()
             trees.check_collation(keys, self._options.extra_columns, self._options.segment_multiple)
             return self._accept(self._draft_of_trees(parts, rows.shared))
 
@@ -257,7 +260,7 @@ def packed_batch(grid: Grid, options: CollatorOptions) -> Batch:
                 labels[place] = IGNORE
     if options.segment_multiple is not None:
         batch |= layout.unpadded_boundaries(grid)
-    return batch
+    return batch | layout.fixed_boundaries(batch, grid, options)
 
 
 def label(token: Token) -> int:

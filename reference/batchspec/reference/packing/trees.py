@@ -103,6 +103,14 @@ def stored_tokens(length: int, shared: int) -> int:
     return length - max(0, shared - 1)
 
 
+def computed_tokens(rows: Rows) -> int:
+    """The tokens of some rows, in which a shared prefix counts once."""
+    lengths = [piece.length for row in rows for piece in row]
+    if rows.shared is None:
+        return sum(lengths)
+    return sum(map(stored_tokens, lengths, (tokens for row in rows.shared for tokens in row)))
+
+
 class Bundles:
     """SHARE-6: what a sampler packs in place of documents.
 
@@ -155,7 +163,7 @@ class Bundles:
         return Rows(pieces_by_row, shared=shared_by_row)
 
     def described(self) -> list[int]:
-        """What a fingerprint takes in after the sizes."""
+        """What a state's digest takes in after the sizes."""
         return [number for lists in (self.members, self.shared) for listed in lists for number in listed]
 
 

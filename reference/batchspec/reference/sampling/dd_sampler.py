@@ -6,6 +6,7 @@ from itertools import accumulate, islice
 
 from batchspec.reference.packing.decomposition import decompose
 from batchspec.reference.packing.rows import Rows, read_lengths, tokens_in
+from batchspec.reference.packing.trees import computed_tokens
 from batchspec.reference.randomness import draw, permutation, wide_numbers
 from batchspec.reference.sampling.buckets import Bucket, apply_curriculum, apply_mixture, steps_in_cycle
 from batchspec.reference.sampling.sampler import ListSampler
@@ -35,6 +36,7 @@ class DDSampler(ListSampler[DDOptions]):
         next_token: bool = False,
         fill_in: bool = False,
         divide_prompts: bool = False,
+        skip: Iterable[int] = (),
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -54,7 +56,7 @@ class DDSampler(ListSampler[DDOptions]):
             divide_prompts=divide_prompts,
             seed=seed,
         )
-        super().__init__(options, rank, world_size, micro_batches)
+        super().__init__(options, rank, world_size, micro_batches, skip)
         options.mix(self._read(lengths), weights)
         self._plan = decompose(
             self._lengths, min_length=options.min_length, max_length=options.max_length, next_token=next_token
@@ -224,4 +226,5 @@ class DDSampler(ListSampler[DDOptions]):
         taken = sum(bucket.taken for bucket in self._buckets)
         served = sum(self.mixture.values())
         unserved = {"unselected": planned.tokens_out - taken, "leftover": taken - served}
-        return replace(planned, tokens_out=served, dropped={**planned.dropped, **unserved})
+        whole = replace(planned, tokens_out=served, dropped={**planned.dropped, **unserved})
+        return self._less_skipped(whole, computed_tokens)

@@ -1,18 +1,20 @@
 """The sampler that mixes sources by tokens."""
 
 import math
+import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
-from batchspec.reference.packing.planning import admit
-from batchspec.reference.packing.rows import Rows, tokens_in
-from batchspec.reference.packing.trees import Trees, bundles_of, count_documents, join_trees, read_trees
+from batchspec.reference.packing.rows import Row, Rows, tokens_in
+from batchspec.reference.packing.trees import Trees, bundles_of, computed_tokens, join_trees, read_trees
+from batchspec.reference.sampling.packed_sampler import attention_cost
 from batchspec.reference.sampling.sampler import ListSampler
 from batchspec.reference.sampling.sources import PackedSource
-from batchspec.spec import Ledger, SourceUsage, mixing
+from batchspec.spec import Ledger, Piece, SourceUsage, mixing
 from batchspec.spec.options.mixing import (
     MixedOptions,
+    Phase,
     Source,
     StagedWeights,
     read_max_passes,
@@ -20,6 +22,7 @@ from batchspec.spec.options.mixing import (
 )
 from batchspec.spec.options.packing import Overlong, TruncationMode
 from batchspec.spec.sampler import SingleRunSampler
+from batchspec.spec.states import SourceIdentity, digest_of
 from batchspec.spec.strategies import StrategyName
 from batchspec.spec.trees import check_packing
 
@@ -38,7 +41,10 @@ class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
         strategy: StrategyName | None = None,
         truncation_mode: TruncationMode = "keep_start",
         overlong: Overlong = "cut",
+        segment_multiple: int | None = None,
+        balanced: bool = False,
         max_passes: float | None = None,
+        skip: Iterable[int] = (),
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -51,108 +57,113 @@ class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
             strategy="bfd_split" if strategy is None else strategy,
             truncation_mode=truncation_mode,
             overlong=overlong,
+            segment_multiple=segment_multiple,
+            balanced=balanced,
             seed=seed,
         )
         limit = read_max_passes(max_passes)
-        super().__init__(options, rank, world_size, micro_batches)
         trees = read_sources(sources, read_trees)
         options.mix([Source(name, len(given.lengths)) for name, given in trees.items()], weights)
+        super().__init__(options, rank, world_size, micro_batches, skip)
+        self.identities = [identify(name, given) for name, given in trees.items()]
         self._bundles = bundles_of(join_trees(trees.values()), options.max_length)
         if self._bundles is not None:  # SHARE-6
             check_packing(options, has_images=False)
+            mixing.check_rows_hold_trees(self._shapes)
 
         self._lengths = []
         self._sources: list[PackedSource] = []
         for number, (name, given) in enumerate(trees.items()):  # MIX-1
-            admit(given.lengths, options, where=f"source {name!r}")  # So that a refusal names the source.
             bundles = bundles_of(given, options.max_length)
             sizes = given.lengths if bundles is None else bundles.sizes
-            source = PackedSource(name, number, len(self._lengths), sizes, options)
-            source.plan.ledger = count_documents(source.plan.ledger, given.lengths)
-            self._sources.append(source)
+            whole = [Piece(document, 0, size) for document, size in enumerate(sizes, len(self._lengths))]
+            self._sources.append(PackedSource(name, number, whole, given.lengths, options.seed))
             self._lengths += sizes
-        self._run = self._mix()
+
+        self._run: list[Rows] = []
+        self._usages = [self._usage_now()]
+        for phase in options.phases():
+            self._mix(phase)
 
         if limit is not None:  # MIX-7
-            passes = {source.name: self._passes(source, self.num_steps) for source in self._sources}
+            passes = {source.name: source.count_passes() for source in self._sources}
             beyond = {name: count for name, count in passes.items() if count > limit}
             if beyond:
                 raise mixing.too_many_passes(beyond, max_passes)
 
-    def _mix(self) -> list[Rows]:
-        """MIX-5, MIX-6: every step of the run."""
-        options = self._options
-        queues = {source: source.rows() for source in self._sources}
+    def _mix(self, phase: Phase) -> None:
+        """MIX-5, MIX-6, MIX-12: the steps that have one `max_length`. The lags begin at 0."""
+        max_length = phase.packing.max_length
+        for number in phase.sources:
+            self._sources[number].plan(phase.packing)
         lags = dict.fromkeys(self._sources, Fraction(0))
-        run = []
-        for step in range(options.steps):
-            shares = self._shares_at(step)
-            rows = Rows()
-            for _ in range(options.rows_per_step):
-                chosen = most_urgent(shares, lags, options.max_length)
-                row = next(queues[chosen])
-                rows.append(row)
+        for step in phase.steps:
+            stage = [stage for stage in phase.stages if stage.first_step <= step][-1]  # MIX-3
+            shares = {
+                source: Fraction(weight, sum(stage.weights))
+                for source, weight in zip(self._sources, stage.weights)
+                if weight > 0
+            }
+            rows = []
+            for _ in range(stage.rows_per_step):
+                chosen = most_urgent(shares, lags, max_length)
+                rows.append(chosen.next_row())
                 for source, share in shares.items():
-                    lags[source] += share * tokens_in([row])
-                lags[chosen] -= tokens_in([row])
+                    lags[source] += share * tokens_in(rows[-1:])
+                lags[chosen] -= tokens_in(rows[-1:])
             for source, lag in lags.items():
-                if abs(lag) > 2 * options.max_length:
-                    raise mixing.out_of_bounds(source.name, step + 1, options.max_length)
-            run.append(rows)
-        return run
-
-    def _shares_at(self, step: int) -> dict[PackedSource, Fraction]:
-        """MIX-3: the shares above 0 in the last stage that has begun."""
-        stage = [stage for stage in self._options.stages if stage.first_step <= step][-1]
-        total = sum(stage.weights)
-        return {
-            source: Fraction(weight, total)
-            for source, weight in zip(self._sources, stage.weights)
-            if weight > 0
-        }
+                if abs(lag) > 2 * max_length:
+                    raise mixing.out_of_bounds(source.name, step + 1, max_length)
+            if self._options.balanced:
+                rows = deal(sorted(rows, key=attention_cost, reverse=True))
+            self._run.append(Rows(rows))
+            self._usages.append(self._usage_now())
 
     def _list_steps(self, epoch: int) -> list[Rows]:
         return self._run
 
-    def _served(self, source: PackedSource, steps: int) -> int:
-        """The source's tokens in the first `steps` steps."""
-        pieces = [piece for step in self._run[:steps] for row in step for piece in row]
-        return sum(piece.length for piece in pieces if piece.document in source.documents)
-
-    def _passes(self, source: PackedSource, steps: int) -> Fraction:
-        """MIX-7."""
-        return Fraction(self._served(source, steps), tokens_in(source.plan))
+    def _usage_now(self) -> dict[str, SourceUsage]:
+        return {source.name: source.usage() for source in self._sources}
 
     def usage(self, steps: int | None = None) -> dict[str, SourceUsage]:
         """MIX-9: each source's totals after this many steps. By default, after all."""
-        steps = self._check_steps_done(steps)
-        usage = {}
-        for source in self._sources:
-            tokens, available = self._served(source, steps), source.plan.ledger.tokens_in
-            seen = min(tokens, tokens_in(source.plan)) + source.plan.ledger.dropped.get("shared_prompt", 0)
-            usage[source.name] = SourceUsage(
-                tokens=tokens,
-                passes=float(self._passes(source, steps)),
-                available=available,
-                unused=available - seen,
-            )
-        return usage
+        return dict(self._usages[self._check_steps_done(steps)])
 
     @property
     def ledger(self) -> Ledger:
         """MIX-9: a source's plan counts once for each pass that it begins, and at least once."""
         planned = Ledger()
         for source in self._sources:
-            for _ in range(max(1, math.ceil(self._passes(source, self.num_steps)))):
-                planned += source.plan.ledger
-        rows = [row for step in self._run for row in step]
-        served = tokens_in(rows)
-        return replace(
+            for ledger in source.passes or [source.whole_pass]:
+                planned += ledger
+        served = sum(tokens_in(step) for step in self._run)
+        whole = replace(
             planned,
             tokens_out=served,
-            padding=len(rows) * self._options.max_length - served,
+            padding=sum(map(self._places_in, range(self.num_steps))) - served,
             dropped={**planned.dropped, "unselected": planned.tokens_out - served},
         )
+        return self._less_skipped(whole, computed_tokens)
+
+
+def identify(name: str, trees: Trees) -> SourceIdentity:
+    """MIX-8."""
+    numbers = trees.lengths + trees.order + trees.shared if any(trees.shared) else trees.lengths
+    return SourceIdentity(
+        name, len(trees.lengths), digest_of(struct.pack("<q", number) for number in numbers)
+    )
+
+
+def deal(rows: list[Row]) -> list[Row]:
+    """MIX-13: deal the rows to a few hands, there and back, and then each hand in the same way."""
+    if len(rows) == 1:
+        return rows
+    count = next(factor for factor in range(2, len(rows) + 1) if len(rows) % factor == 0)
+    hands: list[list[Row]] = [[] for _ in range(count)]
+    for number, row in enumerate(rows):
+        turn, hand = divmod(number, count)
+        hands[count - 1 - hand if turn % 2 else hand].append(row)
+    return [row for hand in hands for row in deal(hand)]
 
 
 def most_urgent(

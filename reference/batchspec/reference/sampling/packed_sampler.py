@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from batchspec.reference.packing.planning import admit, plan_rows
 from batchspec.reference.packing.rows import Row, Rows, read_lengths, tokens_in
-from batchspec.reference.packing.trees import Trees, bundles_of, count_documents, read_trees
+from batchspec.reference.packing.trees import Trees, bundles_of, computed_tokens, count_documents, read_trees
 from batchspec.reference.randomness import permutation
 from batchspec.reference.sampling.sampler import ListSampler
 from batchspec.spec import Ledger, Piece, faults
@@ -33,6 +33,7 @@ class PackedSampler(ListSampler[PackedOptions]):
         evaluation: bool = False,
         balanced: bool = False,
         drop_last: bool = False,
+        skip: Iterable[int] = (),
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -50,7 +51,7 @@ class PackedSampler(ListSampler[PackedOptions]):
             seed=seed,
             **named,
         )
-        super().__init__(options, rank, world_size, micro_batches)
+        super().__init__(options, rank, world_size, micro_batches, skip)
         self._check_rows_per_step(options.rows_per_step)
         trees = read_trees(lengths)
         self._bundles = bundles_of(trees, options.max_length)
@@ -122,12 +123,13 @@ class PackedSampler(ListSampler[PackedOptions]):
         planned = self._plan.ledger
         rows = [row for step in self._steps() for row in step]
         served = tokens_in(rows)
-        return replace(
+        whole = replace(
             planned,
             tokens_out=served,
             padding=len(rows) * self._options.max_length - served,
             dropped={**planned.dropped, "leftover": planned.tokens_out - served},
         )
+        return self._less_skipped(whole, computed_tokens)
 
 
 def in_steps(rows: list[Row], size: int) -> list[Rows]:

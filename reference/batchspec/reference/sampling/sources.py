@@ -1,60 +1,118 @@
 """What one source gives to a mixture: its packed rows, or its part of a bucket."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from dataclasses import replace
 from fractions import Fraction
-from itertools import count
 
-from batchspec.reference.packing.planning import plan_rows
-from batchspec.reference.packing.rows import Row
+from batchspec.reference.packing.planning import admit, plan_rows
+from batchspec.reference.packing.rows import Row, tokens_in
+from batchspec.reference.packing.trees import count_documents
 from batchspec.reference.randomness import permutation
-from batchspec.spec import Piece, mixing
-from batchspec.spec.options.mixing import MixedOptions
+from batchspec.spec import Ledger, Piece, SourceUsage, mixing
+from batchspec.spec.options.packing import PackingOptions
 from batchspec.spec.sampler import SOURCE_DOCUMENTS, SOURCE_ROWS
 
 
 class PackedSource:
-    """MIX-4: one source, packed alone.
+    """MIX-4: one source, packed alone and read in passes.
 
     Attributes:
         name: Its name.
-        number: Its place among the sources.
-        documents: The numbers that its documents have in the mixture.
-        lengths: Their lengths.
-        plan: Its rows, in which the documents are numbered from 0.
+        passes: The ledger of each pass that it has begun, as if that pass were served to its end.
+        tokens: The tokens that it has served.
     """
 
-    def __init__(
-        self, name: str, number: int, first_document: int, lengths: list[int], options: MixedOptions
-    ) -> None:
-        self.name = name
-        self.number = number
-        self.documents = range(first_document, first_document + len(lengths))
-        self.lengths = lengths
-        self._seed = options.seed
-        self.plan = plan_rows(lengths, options, None)
-        if len(self.plan) == 0:
-            raise mixing.empty_source(name, self.plan.ledger.dropped.get("overlong", 0))
+    def __init__(self, name: str, number: int, whole: list[Piece], lengths: list[int], seed: int) -> None:
+        """`whole` has a piece for each document, or for each bundle of trees. `lengths` are the documents'."""
+        self.name, self._number, self._whole, self._lengths, self._seed = name, number, whole, lengths, seed
+        self.passes: list[Ledger] = []
+        self.tokens = 0
+        self._waiting: deque[Row] = deque()  # The rows that the pass under way has not served.
 
-    def rows(self) -> Iterator[Row]:
-        """Pass after pass over the plan, each in a fresh order and with other documents in its rows."""
-        for pass_number in count():
-            stand_in = self._stand_ins(pass_number)
-            for row in permutation(len(self.plan), self._seed, SOURCE_ROWS, pass_number, self.number):
-                yield [
-                    Piece(self.documents[stand_in[piece.document]], piece.start, piece.length)
-                    for piece in self.plan[row]
-                ]
+    def plan(self, packing: PackingOptions) -> None:
+        """MIX-12: from now on, serve rows of this length."""
+        admit(self._lengths, packing, where=f"source {self.name!r}")  # So that a refusal names the source.
+        self._packing = packing
+        planned = plan_rows([piece.length for piece in self._whole], packing, None)
+        if len(planned) == 0:
+            raise mixing.empty_source(self.name, planned.ledger.dropped.get("overlong", 0))
+        self.whole_pass = count_documents(planned.ledger, self._lengths)
+        if self._waiting:
+            self._plan_the_rest()
 
-    def _stand_ins(self, pass_number: int) -> dict[int, int]:
-        """The documents of each length trade places."""
+    def _plan_the_rest(self) -> None:
+        """MIX-12: what the pass under way has not served is packed again, and the pass goes on with that."""
+        unserved = sorted(piece for row in self._waiting for piece in row)
+        if self._packing.truncates:
+            documents = {piece.document for piece in unserved}
+            stretches = [piece for piece in self._whole if piece.document in documents]
+        else:
+            stretches = joined(unserved)
+        rest = plan_rows([stretch.length for stretch in stretches], self._packing, None).ledger
+        dropped = dict(self.passes[-1].dropped)
+        for reason, tokens in [*rest.dropped.items(), ("truncated", tokens_in([unserved]) - rest.tokens_in)]:
+            dropped[reason] = dropped.get(reason, 0) + tokens
+        tokens_out = self.passes[-1].tokens_out - tokens_in([unserved]) + rest.tokens_out
+        self.passes[-1] = replace(self.passes[-1], tokens_out=tokens_out, dropped=dropped)
+        self._waiting = self._shuffled_rows(stretches)
+
+    def next_row(self) -> Row:
+        if not self._waiting:
+            self.passes.append(self.whole_pass)
+            self._waiting = self._shuffled_rows(self._whole)
+        row = self._waiting.popleft()
+        self.tokens += tokens_in([row])
+        return row
+
+    def _shuffled_rows(self, stretches: list[Piece]) -> deque[Row]:
+        """The plan of the pass under way, in a fresh order. Stretches of equal length trade places in it."""
+        lengths, pass_number = [stretch.length for stretch in stretches], len(self.passes) - 1
         stand_in = {}
-        for length in set(self.lengths):
-            group = [document for document, its_length in enumerate(self.lengths) if its_length == length]
-            order = permutation(len(group), self._seed, SOURCE_DOCUMENTS, pass_number, self.number, length)
-            for document, place in zip(group, order):
-                stand_in[document] = group[place]
-        return stand_in
+        for length in set(lengths):
+            group = [number for number, its_length in enumerate(lengths) if its_length == length]
+            order = permutation(len(group), self._seed, SOURCE_DOCUMENTS, pass_number, self._number, length)
+            for number, place in zip(group, order):
+                stand_in[number] = stretches[group[place]]
+
+        plan, rows = plan_rows(lengths, self._packing, None), deque[Row]()
+        for row in permutation(len(plan), self._seed, SOURCE_ROWS, pass_number, self._number):
+            rows.append(
+                [
+                    Piece(stand_in[number].document, stand_in[number].start + start, length)
+                    for number, start, length in plan[row]
+                ]
+            )
+        return rows
+
+    def count_passes(self) -> Fraction:
+        """MIX-7: the finished passes, and the part of the one under way that was served."""
+        if not self.passes:
+            return Fraction(0)
+        unserved = sum(ledger.tokens_out for ledger in self.passes) - self.tokens
+        return len(self.passes) - Fraction(unserved, self.passes[-1].tokens_out)
+
+    def usage(self) -> SourceUsage:
+        """MIX-9."""
+        in_first_pass = min(self.tokens, self.passes[0].tokens_out) if self.passes else 0
+        return SourceUsage(
+            tokens=self.tokens,
+            passes=float(self.count_passes()),
+            available=sum(self._lengths),
+            unused=tokens_in([self._whole]) - in_first_pass,
+        )
+
+
+def joined(pieces: list[Piece]) -> list[Piece]:
+    """MIX-12: sorted pieces, of which those that touch in a document have become one."""
+    stretches: list[Piece] = []
+    for piece in pieces:
+        last = stretches[-1] if stretches else None
+        if last is not None and (last.document, last.start + last.length) == (piece.document, piece.start):
+            stretches[-1] = Piece(last.document, last.start, last.length + piece.length)
+        else:
+            stretches.append(piece)
+    return stretches
 
 
 def divide(pieces: int, weights: list[int]) -> list[int]:

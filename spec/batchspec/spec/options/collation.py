@@ -44,6 +44,7 @@ class CollatorOptions:
     share_prompt: bool = False
     shared_mask: str = "additive"
     segment_multiple: int | None = None
+    max_segments: int | None = None
     weighting: str | None = None
     extra_columns: dict[str, int | float] = field(default_factory=dict)
     return_tensors: str = "pt"
@@ -74,6 +75,8 @@ class CollatorOptions:
             self.segment_multiple = check_multiple(
                 "segment_multiple", self.segment_multiple, self.max_length, "COLL-16"
             )
+        if self.max_segments is not None:
+            self._check_fixed_shape()
         if self.weighting is not None:
             check_choice("weighting", self.weighting, get_args(Weighting), "COLL-19")
         if self.untrainable == "drop":
@@ -84,6 +87,28 @@ class CollatorOptions:
             )
         check_choice("untrainable", self.untrainable, ("keep", "error"), "TRUNC-8")
         check_choice("return_tensors", self.return_tensors, ("pt", "np"), "COLL-12")
+
+    def _check_fixed_shape(self) -> None:
+        if self.max_length is None or self.padding_free:
+            raise OptionError(
+                "batches of one fixed shape have padded rows of max_length. Set max_length, and not padding_free.",
+                "COLL-23",
+            )
+        self.max_segments = check_integer("max_segments", self.max_segments, "COLL-23", high=MAX_LENGTH_LIMIT)
+
+    def check_segments(self, segments: int, rows: int) -> None:
+        """COLL-23. `segments` counts those of padding too."""
+        if self.max_segments is not None and segments > rows * (self.max_segments + 1):
+            raise InputError(
+                f"a batch of {rows} rows has {segments} segments with its padding, and max_segments="
+                f"{self.max_segments} leaves room for {rows * (self.max_segments + 1)}. Raise max_segments.",
+                "COLL-23",
+            )
+
+    def check_trees(self) -> None:
+        """COLL-23."""
+        if self.max_segments is not None:
+            raise OptionError("a batch of trees has no fixed shape. Pass share=False.", "COLL-23")
 
     @property
     def extras(self) -> list[Column]:

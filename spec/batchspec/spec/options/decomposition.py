@@ -1,4 +1,4 @@
-"""The options of Dataset Decomposition. Their names feed stored fingerprints: see STEP-4."""
+"""The options of Dataset Decomposition. Their names are in stored states: see STEP-3."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,7 +51,7 @@ def mixture_tokens(mixture: str | Mapping[int, int]) -> dict[int, int]:
 
 @dataclass(kw_only=True)
 class DDOptions:
-    """The checked options that decide a DD sampler's global steps. The defaults are frozen: see STEP-4."""
+    """The checked options that decide a DD sampler's global steps. The defaults are frozen: see STEP-3."""
 
     tokens_per_step: int
     min_length: int = 256
@@ -106,9 +106,7 @@ class DDOptions:
 
     def mix(self, sources: Sequence[Source], weights: Weights | None) -> None:
         """MIX-10: take the sources, if there are any, and check the weights against their names."""
-        self.sources = tuple(
-            sources
-        )  # With none, it equals the default, and so stays out of the fingerprint.
+        self.sources = tuple(sources)  # With none, it equals the default, and so stays out of a state.
         if weights is None:
             return
         if not sources:

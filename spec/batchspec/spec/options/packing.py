@@ -1,4 +1,4 @@
-"""The options of packing, and of the sampler of packed rows. Their names feed stored fingerprints: see STEP-4."""
+"""The options of packing, and of the sampler of packed rows. Their names are in stored states: see STEP-3."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -127,7 +127,7 @@ def check_cut(ledger: Ledger, max_length: int, named: Collection[str], as_flags:
 
 @dataclass(kw_only=True)
 class PackedOptions(PackingOptions):
-    """The checked options that decide the global steps. The defaults are frozen: see STEP-4."""
+    """The checked options that decide the global steps. The defaults are frozen: see STEP-3."""
 
     rows_per_step: int
     evaluation: bool = False

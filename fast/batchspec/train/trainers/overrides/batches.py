@@ -1,15 +1,17 @@
 """Giving a trainer the batches of a feed, or those of a collator over a stream."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 from torch.utils.data import DataLoader
-from transformers import TrainerCallback, TrainerState
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from batchspec.fast import Feed, StreamSampler
 from batchspec.spec import OptionError
+from batchspec.spec.sampler import skipped_past_the_end, steps_spanned
 from batchspec.spec.shapes import Batch, Example
 from batchspec.train.trainers.columns import JudgedStream, column_judge, is_stream
 from batchspec.train.trainers.overrides.setup import TakenOver, loading_options
@@ -45,7 +47,10 @@ class FeedLoader:
         self.start, self.dataset = copy.copy(feed), feed.store
 
     def __len__(self) -> int:
-        return len(self.start) * self.start.sampler.micro_batches
+        """The trainer takes one length for all epochs, so skipped steps count."""
+        sampler = self.start.sampler
+        steps = len(self.start) if isinstance(sampler, StreamSampler) else sampler.num_steps
+        return steps * sampler.micro_batches
 
     def __iter__(self) -> Iterator[Batch]:
         return _FeedIterator(copy.copy(self.start))
@@ -63,7 +68,7 @@ class StepCounter(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: object, state: TrainerState, control: object, **others: object) -> None:
         feed = self._trainer.batchspec_feed = copy.copy(self._trainer.batchspec_running)
         if feed is not None and not isinstance(feed.sampler, StreamSampler):
-            state.epoch = feed.epoch + feed.next_step / len(feed)
+            state.epoch = feed.epoch + feed.next_step / feed.sampler.num_steps
 
 
 class BatchOverrides(TakenOver):
@@ -85,6 +90,25 @@ class BatchOverrides(TakenOver):
         if is_stream(self.train_dataset) and self.args.accelerator_config.dispatch_batches is None:
             return self._stream_loader()
         return super().get_train_dataloader()
+
+    def set_initial_training_values(
+        self, args: TrainingArguments, *arguments: object, **options: object
+    ) -> tuple[int, ...]:
+        """A skipped step is no optimizer step. ``max_steps`` then reaches further, and an epoch has fewer steps."""
+        epochs, *between, max_steps = super().set_initial_training_values(args, *arguments, **options)
+        sampler = None if self.batchspec_feed is None else self.batchspec_feed.sampler
+        if sampler is None or isinstance(sampler, StreamSampler) or not sampler.skip:
+            return epochs, *between, max_steps
+        spanned = steps_spanned(max_steps, sampler.skip) if args.max_steps > 0 else max_steps
+        if sampler.skip[-1] >= spanned:
+            raise skipped_past_the_end(sampler.skip[-1], spanned)
+        for epoch in {step // sampler.num_steps for step in sampler.skip}:
+            if not sampler.count_steps(epoch):
+                raise OptionError(
+                    f"skip has every step of epoch {epoch}, where the trainer would stop. Keep one.",
+                    "STEP-12",
+                )
+        return math.ceil(spanned / sampler.num_steps), *between, spanned - len(sampler.skip)
 
     def _refuse_later_changes(self) -> None:
         for name, value in self.fixed_values().items():

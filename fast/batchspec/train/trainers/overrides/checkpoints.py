@@ -11,20 +11,21 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput, get_l
 
 from batchspec.fast import Feed, MixedSampler, StreamSampler
 from batchspec.fast.feed.position import digest_examples
+from batchspec.fast.feed.sampled import StoreSampler
 from batchspec.spec import StateError
+from batchspec.spec.sampler import SavedPosition, steps_spanned
 from batchspec.spec.shapes import Indexed, JsonObject
+from batchspec.spec.states import AS_IT_WAS, OtherDataError
 from batchspec.train.trainers.columns import is_stream
 from batchspec.train.trainers.overrides.setup import TakenOver
 
 FILE = "batchspec_state.json"
-FORMAT = 1
+FORMAT = 2
 
 _EXAMPLES, _DIGEST = "number of examples", "data set, by its digest"
-_AS_IT_WAS = "Build the run as it was: only the number of ranks may change, with the global batch the same."
-_NEW_DATA = "To train on data that this run has not seen, from its start, set ignore_data_skip=True."
-_LATER_STAGES = (
-    "If you have only added stages that begin at the checkpoint's step or later, set ignore_data_skip=True: the "
-    "mixture then goes on from that step."
+_NEW_DATA = (
+    "To go on with other data, give the trainer only examples that this run has not seen, and set "
+    "ignore_data_skip=True."
 )
 
 
@@ -54,23 +55,35 @@ class CheckpointOverrides(TakenOver):
         return feed.epoch + feed.epoch_is_over, 0
 
     def before_saving(self, folder: Path) -> None:
-        state: JsonObject = {"format": FORMAT, "run": self._facts}
-        if self.batchspec_feed is not None:
-            state["sampler"] = self.batchspec_feed.state_dict()
+        state: JsonObject = {"format": FORMAT, "run": self._facts(FORMAT)}
+        feed = self.batchspec_feed
+        if feed is not None:
+            state["sampler"] = feed.state_dict()
+        if feed is not None and not isinstance(feed.sampler, StreamSampler):
+            state["plan"] = feed.sampler.plan_dict() | {"share": self.batchspec_setup.evaluation.share}
         folder.mkdir(parents=True, exist_ok=True)
         # The trainer writes this file last. So a checkpoint is whole if it has one, also over an earlier run's.
         (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
         (folder / FILE).write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
 
-    @cached_property
-    def _facts(self) -> JsonObject:
-        """What must stay the same for a position to mean the same batches. A stream's state has its own digest."""
+    def _facts(self, file_format: int) -> JsonObject:
+        """What must stay the same for a position to mean the same batches, beside what the feed's state holds."""
         setup = self.batchspec_setup
         if is_stream(setup.examples):
             return setup.settings
-        examples = cast(Indexed, setup.examples)
-        facts = setup.settings | {_EXAMPLES: len(examples), _DIGEST: digest_examples(examples)}
-        return {name: value for name, value in facts.items() if name != _DIGEST or value is not None}
+        if file_format > 1 and setup.feed is not None and isinstance(setup.feed.sampler, MixedSampler):
+            return {"call": setup.settings["call"]}  # Its sources and its stages may grow.
+        return setup.settings | self._facts_of_examples
+
+    @cached_property
+    def _facts_of_examples(self) -> JsonObject:
+        examples = cast(Indexed, self.batchspec_setup.examples)
+        if self.batchspec_setup.feed is not None and getattr(examples, "identity", None) is not None:
+            return {
+                _EXAMPLES: len(examples)
+            }  # The feed's state has that identity, and reads no token for it.
+        facts = {_EXAMPLES: len(examples), _DIGEST: digest_examples(examples)}
+        return {name: value for name, value in facts.items() if value is not None}
 
     def _resume(self, folder: Path) -> None:
         progress, feed = _read_json(folder / TRAINER_STATE_NAME), self.batchspec_feed
@@ -88,55 +101,68 @@ class CheckpointOverrides(TakenOver):
 
     def _load_position(self, folder: Path) -> None:
         state, feed = _read_json(folder / FILE), self.batchspec_feed
-        if state is None or state.get("format") != FORMAT or not isinstance(state.get("run"), dict):
+        if state is None or state.get("format") not in (1, FORMAT) or not isinstance(state.get("run"), dict):
             raise StateError(
                 f"{folder / FILE} is damaged, or from a later release. Resume from an earlier checkpoint, or upgrade "
                 "batchspec.",
                 "STEP-3",
             )
+        # A mixture takes new data as a new source, and its feed says so.
         is_mixture = feed is not None and isinstance(feed.sampler, MixedSampler)
-        for name, value in self._facts.items():
+        new_data = "" if is_mixture else f" {_NEW_DATA}"
+        if is_mixture and state["format"] == 1:
+            _load_feed(
+                cast(Feed, feed), state, folder, new_data
+            )  # Its refusal tells how to change such a run.
+        for name, value in self._facts(state["format"]).items():
             if state["run"].get(name) != value:
-                advice = f" {_NEW_DATA}" if name in (_EXAMPLES, _DIGEST) and not is_mixture else ""
                 raise StateError(
                     f"{folder} is from a run with another {name}: {state['run'].get(name)!r}, and now {value!r}. "
-                    f"{_AS_IT_WAS}{advice}",
+                    f"{AS_IT_WAS}{new_data if name in (_EXAMPLES, _DIGEST) else ''}",
                     "STEP-4",
                 )
-        if feed is None:
-            return
-        try:
-            feed.load_state_dict(state.get("sampler", {}))
-        except StateError as error:
-            reason = str(error).partition(": ")[2].partition(". ")[0]
-            advice = f" {_LATER_STAGES}" if is_mixture else ""
-            raise StateError(f"in {folder}, {reason}. {_AS_IT_WAS}{advice}", error.rule) from None
+        if feed is not None:
+            _load_feed(feed, state, folder, new_data)
 
 
-def _go_to(feed: Feed, epoch: int, next_step: int) -> None:
-    feed.load_state_dict(feed.state_dict() | {"epoch": epoch, "next_step": next_step})
+def _load_feed(feed: Feed, state: JsonObject, folder: Path, new_data: str) -> None:
+    try:
+        feed.load_state_dict(state.get("sampler", {}))
+    except StateError as error:
+        words = str(error).removeprefix(f"{error.rule}: ")
+        advice = new_data if isinstance(error, OtherDataError) else ""
+        raise StateError(f"in {folder}, {words}{advice}", error.rule) from None
+
+
+def _go_to(feed: Feed, sampler: StoreSampler, epoch: int, next_step: int) -> None:
+    feed.load_state_dict(sampler.state_at(SavedPosition(epoch, next_step, 0)))
 
 
 def _pass_over_position(feed: Feed, global_step: int) -> None:
     """Under ``ignore_data_skip`` an epoch begins anew. A mixture's stages go by the step, so it goes on from there."""
-    if isinstance(feed.sampler, MixedSampler):
-        _go_to(feed, 0, min(global_step, len(feed)))
-    elif not isinstance(feed.sampler, StreamSampler):
-        feed.set_epoch(global_step // len(feed))
+    sampler = feed.sampler
+    if isinstance(sampler, StreamSampler):
+        return
+    behind = steps_spanned(global_step, sampler.skip)
+    if isinstance(sampler, MixedSampler):
+        _go_to(feed, sampler, 0, min(behind, sampler.num_steps))
+    else:
+        feed.set_epoch(behind // sampler.num_steps)
 
 
 def _infer_position(feed: Feed, folder: Path, progress: JsonObject) -> None:
     """A checkpoint without our file tells only how many steps its epochs had. They had no short last step."""
-    steps = round(progress["global_step"] / progress["epoch"]) if progress.get("epoch") else 0
-    if isinstance(feed.sampler, StreamSampler) or not steps or len(feed) not in (steps, steps + 1):
+    sampler, done = feed.sampler, progress["global_step"]
+    steps = round(done / progress["epoch"]) if progress.get("epoch") else 0
+    if isinstance(sampler, StreamSampler) or not steps or sampler.num_steps not in (steps, steps + 1):
         raise StateError(
-            f"{folder} has no {FILE}, and its {steps:,} steps an epoch are not this run's. {_AS_IT_WAS} {_NEW_DATA}",
+            f"{folder} has no {FILE}, and its {steps:,} steps an epoch are not this run's. {AS_IT_WAS} {_NEW_DATA}",
             "STEP-4",
         )
-    if isinstance(feed.sampler, MixedSampler):
-        _go_to(feed, 0, progress["global_step"])
+    if isinstance(sampler, MixedSampler):
+        _go_to(feed, sampler, 0, done)
     else:
-        _go_to(feed, *divmod(progress["global_step"], steps))
+        _go_to(feed, sampler, *divmod(done, steps))
 
 
 def _read_json(path: Path) -> JsonObject | None:

@@ -2,6 +2,7 @@
 
 import warnings
 
+from batchspec.fast import StreamSampler
 from batchspec.spec import BatchSpecWarning, Ledger
 from batchspec.train.trainers.overrides.setup import TakenOver
 
@@ -23,6 +24,8 @@ class LogOverrides(TakenOver):
         counts: dict[str, float] = {f"dropped_{reason}": count for reason, count in ledger.dropped.items()}
         for name in ("tokens_in", "tokens_out", "untrainable", "fill"):
             counts[name] = getattr(ledger, name)
+        if feed is not None and not isinstance(feed.sampler, StreamSampler):
+            counts["step"] = feed.last_step
         if feed is not None and setup.mixed:
             for name, usage in feed.usage().items():
                 counts[f"tokens/{name}"], counts[f"passes/{name}"] = usage.tokens, usage.passes
