@@ -92,7 +92,7 @@ def zephon_loader(folder, shards):
 
     def batches(state=None):
         datasets = [Dataset.from_path("train", str(folder))]
-        source = StaticMixtureWorkSource(datasets, {"train": 1.0}, chunk_size=1024, shuffle_within_shard=True)
+        source = StaticMixtureWorkSource(datasets, {"train": 1.0}, chunk_size=256, shuffle_within_shard=True)
         latest[:] = [pipeline := Pipeline(source).pack_flat(MAX_LENGTH, algorithm="wrap").batch(ROWS)]
         if state is not None:
             pipeline.restore(state)
@@ -123,7 +123,7 @@ def loaders(lengths):
         yield values, {library: make(Path(name, library), shards) for library, make in makers.items()}
 
 
-def peers(arguments, documents=48_000, rounds=2):
+def peers(arguments, documents=40_000, rounds=2):
     """Shuffled rows of 2,048 tokens from a warm cache, in one process, against litdata and Zephon."""
     warnings.simplefilter("ignore")
     times = {}
@@ -133,7 +133,7 @@ def peers(arguments, documents=48_000, rounds=2):
             batches = [np.asarray(batch).ravel() for batch in loader.batches()]
             served = np.bincount(np.concatenate(batches), minlength=len(counts))
             # Each library has its own order, and drops its own remainders.
-            assert (served <= counts).all() and served.sum() > 0.9 * len(values), name
+            assert (served <= counts).all() and served.sum() > 0.9 * len(values), (name, served.sum())
             running = loader.batches()
             for _ in islice(running, len(batches) * 3 // 4):
                 pass

@@ -254,6 +254,19 @@ def test_a_changed_or_missing_file_of_a_store_is_named(cli, tmp_path):
         data.read("store")
 
 
+def test_corrupt_offsets_are_never_followed(cli, tmp_path):
+    tokenize(cli, write_jsonl(tmp_path / "in.jsonl", [{"input_ids": [1] * 77}, {"input_ids": [2]}]))
+    shard = next(Path("store").glob("*.arrow"))
+    sound, corrupt = (np.array([0, middle, 78], np.int32).tobytes() for middle in (77, 2**30))
+    shard.write_bytes(shard.read_bytes().replace(sound, corrupt))
+    for read in (
+        lambda store: fast.SFTCollator(0, return_tensors="np").gather(store, [0]),
+        lambda store: store[0],
+    ):
+        with pytest.raises(InputError, match=f"offsets in {shard} are corrupt"):
+            read(data.read("store"))
+
+
 def test_stores_of_several_splits_are_not_mixed(cli, tmp_path):
     for name in ("train", "test"):
         tokenize(cli, write_jsonl(tmp_path / "in.jsonl", random_rows(len(name))), output=name)

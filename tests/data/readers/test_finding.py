@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -215,8 +216,18 @@ def test_a_shard_with_other_rows_than_its_manifest_says(tmp_path, cli, kind, giv
         data.read(tmp_path / given)
 
 
+def test_many_small_files_are_mapped_where_they_lie(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "_MOST_TASKS", 8)
+    make(tmp_path, *(f"{n}.idx" for n in range(30)))
+    assert tokens(tmp_path) == list(range(30))
+    store = data.read(tmp_path)
+    assert {Path(stamp.path).parent for stamp in store.stamps} == {tmp_path}
+    assert store.origin(17)[:3] == (str(tmp_path / "17.idx"), "row", 1)
+
+
 def test_many_small_files_share_their_spools(tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "_MOST_TASKS", 8)
+    monkeypatch.setattr(corpus, "_MOST_MAPPED", 8)
     make(tmp_path, *(f"{n}{('.jsonl', '.parquet', '.idx')[n // 10]}" for n in range(30)))
     assert tokens(tmp_path) == list(range(30))
     assert len(files.mapped_from(data.read(tmp_path))) <= 8

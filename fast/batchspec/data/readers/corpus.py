@@ -33,7 +33,10 @@ from batchspec.spec.options.checks import check_integer
 Progress = Callable[[str, int], Advance]
 """Called with a stage's name and size. It returns what to call with each amount of progress."""
 
-_MOST_TASKS = 1024  # Past this many, small files are read together. A process can map only some 65,000 files.
+_MOST_TASKS = 1024  # Past this many, small files are read together.
+_MOST_MAPPED = (
+    2**14
+)  # Past this many, they are also copied together. A process can map only some 65,000 files.
 
 
 def no_progress(stage: str, total: int) -> Advance:
@@ -143,7 +146,7 @@ def _read_corpus(
     size = sum(source.size for source in sources)
     pieces = _bundle([piece for source in sources for piece in split(source)])
     spools = [
-        Spool(piece, shape, folder / f"spool-{at}", options.skip_bad_rows, at)
+        Spool(piece, shape, folder / f"spool-{at}", options.skip_bad_rows, at, len(sources) > _MOST_MAPPED)
         for at, piece in enumerate(pieces)
     ]
     total = None

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,6 +91,7 @@ class Spool:
     Attributes:
         stem: The start of the names of the files that it writes.
         number: Its place among the tasks of its corpus.
+        joins_files: Whether several files are copied into one even if each could be mapped.
         wanted: The numbers of the rows to read, in order; None for all.
         parts: The sound rows: one part, or more if the types change on the way.
         faults: What is wrong with the first few of the `bad_rows` that were skipped.
@@ -106,6 +107,7 @@ class Spool:
     stem: Path
     skip_bad_rows: bool
     number: int = 0
+    joins_files: bool = False
     wanted: Ints | None = None
     parts: list[CorpusPart] = field(default_factory=list)
     bad_rows: int = 0
@@ -118,11 +120,12 @@ class Spool:
 
     def __call__(self, advance: Advance) -> "Spool":
         log = OriginLog()
-        if (part := self._as_it_is(log)) is None:
+        parts = list(takewhile(bool, (self._as_it_is(source, log) for source in self.sources)))
+        if len(parts) < len(self.sources):
             self.write(self._wanted_blocks(), advance)
         else:
-            advance(part.source.size)
-            self.parts, self.origins = [part], log.save(Path(f"{self.stem}-origins.npy"))
+            advance(sum(source.size for source in self.sources))
+            self.parts, self.origins = list(filter(None, parts)), log.save(Path(f"{self.stem}-origins.npy"))
         return self
 
     @rare_collections()
@@ -138,13 +141,13 @@ class Spool:
             return None
         return self.shape.accept(table)
 
-    def _as_it_is(self, log: OriginLog) -> CorpusPart | None:
+    def _as_it_is(self, source: FileSource, log: OriginLog) -> CorpusPart | None:
         """The source itself, if it can be mapped and has no bad row."""
-        source, *others = self.sources
-        if others or source.format not in ("arrow", "megatron", "tokens") or self.wanted is not None:
+        is_copied = self.wanted is not None or (self.joins_files and len(self.sources) > 1)
+        if is_copied or source.format not in ("arrow", "megatron", "tokens"):
             return None
         schema, rows = None, 0
-        for _, block in blocks_for(self.shape, self.sources):
+        for _, block in blocks_for(self.shape, [source]):
             if not block.mapped or (table := self._quick(block)) is None:
                 return None
             schema, rows = table.schema, rows + len(table)

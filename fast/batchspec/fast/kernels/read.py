@@ -355,3 +355,25 @@ def stop_at_other_labels(
                     ends[document] = start + at
                     break
             start += size
+
+
+@gil_kernel
+def locate_in_shards(tables: Ints, rows: Ints, item_size: int, addresses: Ints, lengths: Ints) -> int:
+    """Find each row's list in the mapped offsets of its shard. Returns the first with corrupt offsets, or -1.
+
+    A table's address is given for each row. The table has five numbers for each batch of the shard: the row after its
+    last, its first row, the address of its offsets (negated if they have 64 bits), and its values' address and count.
+    """
+    for at in range(len(rows)):
+        table, entry = _typed(tables[at], np.int64), 0
+        while table[entry] <= rows[at]:
+            entry += 5
+        row, offsets = rows[at] - table[entry + 1], table[entry + 2]
+        if offsets < 0:
+            begin, end = _typed(-offsets, np.int64)[row], _typed(-offsets, np.int64)[row + 1]
+        else:
+            begin, end = _typed(offsets, np.int32)[row], _typed(offsets, np.int32)[row + 1]
+        if not 0 <= begin <= end <= table[entry + 4]:
+            return at
+        addresses[at], lengths[at] = table[entry + 3] + begin * item_size, end - begin
+    return -1

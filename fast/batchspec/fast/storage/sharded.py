@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from batchspec.fast.core.arrow import ArrowColumn, is_list, is_number, list_offsets, numpy_type, to_numpy
 from batchspec.fast.kernels import Array, Ints
-from batchspec.fast.kernels.read import KINDS
+from batchspec.fast.kernels.read import KINDS, locate_in_shards
 from batchspec.fast.storage.documents import NOTHING
 from batchspec.fast.storage.origins import Origin
 from batchspec.fast.storage.source import ArrowSource
@@ -22,12 +22,11 @@ from batchspec.spec import InputError
 from batchspec.spec.columns import may_be_mask
 
 
-class _ListChunk(NamedTuple):
-    """The lists of one column in one batch of a shard."""
+class _ListTable(NamedTuple):
+    """The table of one column of a shard for ``locate_in_shards``, and what keeps its memory alive."""
 
-    offsets: memoryview
     address: int
-    values: Array
+    owners: list[Array]
 
 
 class MappedShard:
@@ -36,28 +35,31 @@ class MappedShard:
     def __init__(self, name: str, batches: list[pa.RecordBatch]) -> None:
         self.name, self.batches = name, batches
         self._firsts = list(accumulate(map(len, batches[:-1]), initial=0))
-        self._chunks: dict[tuple[str, int], _ListChunk] = {}
+        self._tables: dict[str, _ListTable] = {}
 
-    def batch_of(self, row: int) -> tuple[pa.RecordBatch, int]:
-        """The batch that holds a row, and its place there."""
+    def row(self, row: int) -> pa.RecordBatch:
         number = bisect_right(self._firsts, row) - 1
-        return self.batches[number], row - self._firsts[number]
+        alone = self.batches[number].slice(row - self._firsts[number], 1)
+        try:
+            alone.validate()
+        except pa.ArrowInvalid:
+            raise self.corrupt() from None
+        return alone
 
-    def locate(self, name: str, row: int) -> tuple[int, int, Array]:
-        """The address and the length of one list, and what keeps its memory alive."""
-        number = bisect_right(self._firsts, row) - 1
-        offsets, address, values = self._chunks.get((name, number)) or self._view(name, number)
-        row -= self._firsts[number]
-        begin, end = offsets[row], offsets[row + 1]
-        if not 0 <= begin <= end <= len(values):
-            raise InputError(f"the list offsets in {self.name} are corrupt. Copy or write it again.")
-        return address + begin * values.itemsize, end - begin, values
+    def corrupt(self) -> InputError:
+        return InputError(f"the list offsets in {self.name} are corrupt. Copy or write it again.")
 
-    def _view(self, name: str, number: int) -> _ListChunk:
-        lists = self.batches[number][name]
-        values = to_numpy(lists.values)
-        self._chunks[name, number] = chunk = _ListChunk(list_offsets(lists).data, values.ctypes.data, values)
-        return chunk
+    def table(self, name: str) -> _ListTable:
+        if name not in self._tables:
+            entries, owners = [], []
+            for first, batch in zip(self._firsts, self.batches):
+                offsets, values = list_offsets(batch[name]), to_numpy(batch[name].values)
+                signed = offsets.ctypes.data * (-1 if offsets.itemsize == 8 else 1)
+                entries.append((first + len(batch), first, signed, values.ctypes.data, len(values)))
+                owners += [offsets, values]
+            table = np.array(entries, np.int64)
+            self._tables.setdefault(name, _ListTable(table.ctypes.data, [table, *owners]))
+        return self._tables[name]
 
 
 class ShardFiles(Protocol):
@@ -149,20 +151,18 @@ class ShardedStore(TokenStore):
         numbers = self._files.firsts.searchsorted(rows, side="right") - 1
         return numbers, rows - self._files.firsts[numbers]
 
-    def _batch_of(self, index: int) -> tuple[pa.RecordBatch, int]:
+    def _one_row(self, index: int) -> pa.RecordBatch:
         row = self._row(index)
         number = int(self._files.firsts.searchsorted(row, side="right")) - 1
-        return self._files.shard(number).batch_of(row - int(self._files.firsts[number]))
+        return self._files.shard(number).row(row - int(self._files.firsts[number]))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         self.look_at_files()
-        batch, row = self._batch_of(index)
-        example: dict[str, Any] = batch.slice(row, 1).to_pylist()[0]
+        example: dict[str, Any] = self._one_row(index).to_pylist()[0]
         return example
 
     def read_value(self, name: str, example: int) -> Any:
-        batch, row = self._batch_of(example)
-        return batch[name][row].as_py()
+        return self._one_row(example)[name][0].as_py()
 
     def present_columns(self, used: Iterable[str] = ()) -> Collection[str]:
         return self.remember("names", lambda: list(self._files.schema.names))
@@ -182,16 +182,12 @@ class ShardedStore(TokenStore):
     def locate_documents(self, name: str, documents: Ints) -> ArrowColumn:
         if not self.remember(("holds lists", name), partial(self._holds_lists, name)):
             return super().locate_documents(name, documents)
-        kind, shard = self.column_type(name), self._files.shard
-        numbers, rows = self._places(documents)
-        found = [shard(number).locate(name, row) for number, row in zip(numbers.tolist(), rows.tolist())]
-        addresses, lengths, owners = zip(*found) if found else ((), (), ())
-        return ArrowColumn(
-            addresses=np.array(addresses, np.int64),
-            lengths=np.array(lengths, np.int64),
-            dtype=numpy_type(kind.value_type),
-            type=kind,
-            nulls=NOTHING,
-            lookup=None,
-            owners=list(owners),
-        )
+        kind, (numbers, rows) = self.column_type(name), self._places(documents)
+        dtype, listed = numpy_type(kind.value_type), numbers.tolist()
+        tables = {number: self._files.shard(number).table(name) for number in set(listed)}
+        where = np.array([tables[number].address for number in listed], np.int64)
+        addresses, lengths = np.empty_like(rows), np.empty_like(rows)
+        if (corrupt := locate_in_shards(where, rows, dtype.itemsize, addresses, lengths)) >= 0:
+            raise self._files.shard(listed[corrupt]).corrupt()
+        owners = [owner for table in tables.values() for owner in table.owners]
+        return ArrowColumn(addresses, lengths, dtype, kind, NOTHING, None, owners)
