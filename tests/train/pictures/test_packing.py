@@ -8,7 +8,7 @@ from batchspec import fast, train
 from batchspec.fast.vision import packing
 from batchspec.spec import OptionError
 from batchspec.train.model.gate import gate_of
-from tests.models import needs_newest, picture, vision_pair
+from tests.models import byte_tokenizer, needs_newest, picture, vision_pair
 
 pytestmark = needs_newest
 SHAPES = [[(32, 64)], [], [(64, 32), (48, 48)], [(32, 32)], [(80, 32), (32, 32), (32, 48)]]
@@ -178,6 +178,16 @@ def test_a_hybrid_with_its_own_attention_is_refused():
     processor, model, _ = vision_pair("qwen3_5")
     with pytest.raises(OptionError, match="COLL-7: .*Qwen3_5GatedDeltaNet"):
         train.pack_images(model, fast.VisionSFTCollator(processor), attention="model")
+
+
+def test_a_processor_that_refuses_the_examples_is_named():
+    images = transformers.SiglipImageProcessorPil(size={"height": 16, "width": 16})
+    images.image_seq_length = 4
+    tokenizer = byte_tokenizer(image_token="<image>")
+    tokenizer.add_special_tokens({"bos_token": "<bos>"})
+    collator = fast.VisionSFTCollator(transformers.PaliGemmaProcessor(images, tokenizer))
+    with pytest.raises(OptionError, match="VIS-6: .*its processor refuses the examples of the check"):
+        train.pack_images(vision_pair("llava")[1], collator)
 
 
 def test_bad_arguments():

@@ -69,15 +69,26 @@ def prepare_for_pictures(
     """`choose_attention`, and then the check with pictures. A refusal leaves the model as it was."""
     gate = gate_of(prober.model)
     extent_before = None if gate is None else gate.extent
-    check = _PictureCheck(prober, collator)
-    choose_attention(check.text_prober(), extent, attention, way_out)
+    try:
+        check = _PictureCheck(prober, collator)
+        text_prober = check.text_prober()
+    except ValueError as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise _refusal(
+            prober, f"its processor refuses the examples of the check ({cause})", way_out
+        ) from error
+    choose_attention(text_prober, extent, attention, way_out)
     reason = _why_not(prober, check)
     if reason is None:
         return
     if (gate := gate_of(prober.model)) is not None:
         gate.extent = extent_before
         gate.remove_if_unused()
-    raise OptionError(
+    raise _refusal(prober, reason, way_out)
+
+
+def _refusal(prober: Prober, reason: str, way_out: str) -> OptionError:
+    return OptionError(
         f"{type(prober.model).__name__} cannot pack examples with images: {reason}. {way_out}", "VIS-6"
     )
 
