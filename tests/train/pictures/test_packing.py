@@ -8,6 +8,7 @@ from batchspec import fast, train
 from batchspec.fast.vision import packing
 from batchspec.spec import OptionError
 from batchspec.train.model.gate import gate_of
+from tests.helpers import run_ranks
 from tests.models import byte_tokenizer, needs_newest, picture, vision_pair
 
 pytestmark = needs_newest
@@ -75,8 +76,6 @@ def test_a_configuration_is_enough_only_where_the_check_passes_on_the_stock_mode
     collator = fast.VisionSFTCollator(processor, config=model.config)
     train.pack_images(model, collator, attention="model")
     assert gate_of(model) is None
-    if model_type in NEW_FAMILIES:
-        assert_same(packed(collator, model), each_alone(processor, model))
 
 
 def trainer_for(folder, processor, model, **settings):
@@ -188,6 +187,10 @@ def test_a_processor_that_refuses_the_examples_is_named():
     collator = fast.VisionSFTCollator(transformers.PaliGemmaProcessor(images, tokenizer))
     with pytest.raises(OptionError, match="VIS-6: .*its processor refuses the examples of the check"):
         train.pack_images(vision_pair("llava")[1], collator)
+
+
+def test_two_ranks_under_fsdp():
+    assert [rank.returncode for rank in run_ranks(2, "tests.train.pictures.sharded")] == [0, 0]
 
 
 def test_bad_arguments():

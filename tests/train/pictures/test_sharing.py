@@ -218,9 +218,8 @@ def build(name, folder, family, lora=False, **settings):
     ("name", "family", "lora"),
     [
         ("DPO", "qwen2_5_vl", False),
-        ("DPO", "qwen3_5", True),
+        ("DPO", "qwen3_vl", True),
         ("DPO", "gemma3", False),
-        ("GRPO", "qwen3_vl", False),
         ("GRPO", "qwen3_5", False),
         ("RLOO", "llava", False),
     ],

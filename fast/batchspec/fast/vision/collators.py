@@ -166,7 +166,7 @@ class VisionSFTCollator(VisionCollator):
         truncation_mode: With a `max_length`, only ``"keep_start"``.
         completion_only_loss: Of a prompt and a completion, train on the completion alone.
         config: The model's configuration, to pack for it as it is loaded: see `measure`. That serves Llava, SmolVLM,
-            Gemma3 and Qwen's VL models. `train.pack_images` serves any model that passes its check.
+            Gemma3 and Qwen2-VL. `train.pack_images` serves any model that passes its check.
         assistant_only_loss: Of ``messages``, train on the answers alone.
     """
 

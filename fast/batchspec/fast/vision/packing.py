@@ -13,13 +13,12 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 # Each model's language models. The tests run the check on every one, with the attention that it is loaded with.
+# Leave further models to the check: Qwen2.5-VL, for one, counts positions differently in some releases.
 _RIGHT_AS_LOADED = {
     "llava": ("llama", "mistral", "qwen2"),
     "idefics3": ("llama", "mistral", "qwen2"),
     "gemma3": ("gemma3_text",),
     "qwen2_vl": ("qwen2_vl_text",),
-    "qwen2_5_vl": ("qwen2_5_vl_text",),
-    "qwen3_vl": ("qwen3_vl_text",),
 }
 
 
