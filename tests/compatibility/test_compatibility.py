@@ -112,3 +112,11 @@ def test_stored_known_failures_open():
         "COLL-11/reward-pairs",
         "COLL-11/rewards-combined",  # A later check, which finds the same cause.
     ]
+
+
+def test_stored_known_failures_of_format_2_open():
+    report = conformance.check(
+        FAULTS["loses the margin"][1], known_failures=SAMPLES / "known-2.json", cases=2
+    )
+    assert report.ok, str(report)
+    assert sum(own.status == "known failure" for own in report.results) == 3

@@ -70,7 +70,8 @@ def only(batch, *keys):
 
 def sees(batch):
     segments = batch["segment_ids"]
-    return np.tril((segments[:, :, None] == segments[:, None, :]) & (segments[:, None, :] > 0))[:, None]
+    together = (segments[:, :, None] == segments[:, None, :]) & (segments[:, None, :] > 0)
+    return (np.tril(together) | np.eye(segments.shape[1], dtype=bool))[:, None]
 
 
 def shifted(batch):
@@ -80,7 +81,7 @@ def shifted(batch):
 
 
 def offsets(batch):
-    return np.append(np.flatnonzero(batch["position_ids"] == 0), batch["input_ids"].size)
+    return np.append(np.flatnonzero(batch["position_ids"] == 0), batch["input_ids"].size).astype(np.int32)
 
 
 def lengths(batch):
@@ -111,6 +112,7 @@ LAYOUTS = {
     "lengths of documents": lambda batch: only(batch) | {"doc_lens": lengths(batch)},
     "shifted targets": shifted,
     "a loss mask": loss_mask,
+    "an object": lambda batch: SimpleNamespace(**batch),
 }
 
 

@@ -306,7 +306,7 @@ HIDDEN = {
     "offsets in int16": (
         changed("cu_seqlens", lambda batch: offsets(batch).astype(np.int16)),
         "COLL-4/real-sizes-flat",
-        "a target crosses",
+        "not 32-bit integers",
     ),
     "ids through float32": (
         changed("input_ids", lambda batch: batch["input_ids"].astype(np.float32).astype(int)),

@@ -15,7 +15,7 @@ def test_a_planted_fault_is_caught_under_its_rule(name):
     rule, adapter = FAULTS[name]
     run = CheckRun(adapter, "safe", None, 0, CASES)
     results = (run.result(check) for check in run.checks.values() if check.rule == rule)
-    failure = next(result for result in results if result.status == "failed")
+    failure = next(result for result in results if result.status in ("failed", "harmless"))
     assert "the adapter raised" not in failure.message or "crash" in name or name == "adds arrays"
     with pytest.raises(AssertionError, match=rule):
         exec(failure.snippet, {"adapter": adapter})

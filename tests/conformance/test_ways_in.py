@@ -1,4 +1,5 @@
 import json
+import random
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -6,6 +7,8 @@ import numpy as np
 import pytest
 
 from batchspec import conformance
+from batchspec.conformance.adapters import reference
+from batchspec.conformance.known import write_known
 from batchspec.conformance.runner import CASES, CheckRun
 from batchspec.spec.contract import vector_files
 from tests.conformance import designs
@@ -65,6 +68,53 @@ def test_known_failures(cli, adapter, tmp_path):
     assert "PACK-1/gone is among the known failures" in mended.out
 
 
+def test_a_known_failure_hides_nothing_new(tmp_path):
+    def pack(extra=1, many=10**6, longest=None):
+        def pack(documents, max_length):
+            if longest and any(len(ids) > max_length for ids in documents):
+                raise NotImplementedError
+            return designs.NextFit().pack(documents, max_length + (extra if len(documents) < many else 99))
+
+        return SimpleNamespace(pack=pack)
+
+    path = tmp_path / "known.json"
+    run = CheckRun(pack(), "safe", None, 0, CASES)
+    write_known(path, run.as_known(run.report()))
+    assert json.loads(path.read_text())["format"] == 2
+    assert conformance.check(pack(), known_failures=path).ok
+    assert conformance.check(pack(), known_failures=path, seed=3).ok
+    for changed in (pack(extra=2), pack(many=3)):
+        failures = {own.check: own for own in conformance.check(changed, known_failures=path).failures}
+        assert "this is not the known failure" in failures["PACK-1/bfd"].message
+    for narrower in (pack(longest=True), SimpleNamespace(decompose=reference.decompose)):
+        report = conformance.check(narrower, known_failures=path)
+        assert not report.ok
+        assert "What is no longer checked" in str(report)
+
+
+def test_only_harm_fails_the_safe_level():
+    class SameRows(designs.Repacking):
+        def rows(self):
+            pieces = [
+                (at, 0, min(length, self.max_length)) for at, length in enumerate(self.lengths) if length
+            ]
+            return self.shuffled(designs.next_fit(pieces, self.max_length, lambda piece: piece[2]))
+
+    report = conformance.check(designs.sampler_of(SameRows), cases=5)
+    assert report.ok, str(report)
+    assert "STEP-6/packed-epochs: the same documents share a row" in str(report)
+
+
+def test_a_shuffle_that_differs_between_processes():
+    class Hashing(designs.Repacking):
+        def shuffled(self, pieces):
+            return random.Random(hash(f"{self.seed} {self.epoch}")).sample(pieces, len(pieces))
+
+    check = "STEP-2/packed-in-another-process"
+    assert statuses(designs.sampler_of(Hashing), check) == ["failed"]
+    assert statuses(designs.sampler_of(designs.Repacking), check) == ["passed"]
+
+
 def test_a_run_that_checked_nothing_fails(cli):
     def unsupported(documents, **options):
         raise NotImplementedError
@@ -82,8 +132,6 @@ def test_a_run_that_checked_nothing_fails(cli):
     "broken", [lambda *_, **__: 1 / 0, lambda *_, **__: None, lambda *_, **__: {"rows": 3}]
 )
 def test_a_crash_or_a_strange_result_fails_only_its_checks(broken):
-    from batchspec.conformance.adapters import reference
-
     statuses = {
         own.check: own.status
         for own in conformance.check(SimpleNamespace(pack=broken, decompose=reference.decompose)).results

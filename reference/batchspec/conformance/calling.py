@@ -3,11 +3,13 @@
 import copy
 import difflib
 import inspect
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
+from batchspec.conformance.meaning.faults import Undecodable
+from batchspec.conformance.meaning.forms import Naming
 from batchspec.conformance.verdicts import Broken, Crash
 from batchspec.spec.shapes import JsonObject
 
@@ -91,7 +93,17 @@ def call(adapter: object, function: str, data: Any, options: JsonObject) -> Any:
     with adapter_code():
         result = target(data, **passed)
         is_lazy = hasattr(result, "__next__") or function == "epoch_batches"
-        return list(result) if is_lazy and not function.endswith("_sampler") else result
+        result = list(result) if is_lazy and not function.endswith("_sampler") else result
+    if function == "epoch_batches":
+        return [_named(batch) for batch in result]
+    return _named(result) if function.startswith("collate") else result
+
+
+def _named(batch: Any) -> Any:
+    """A tuple or an object as a dict. What cannot be read is left for the checks to report."""
+    with suppress(Undecodable):
+        return batch if isinstance(batch, Mapping) or hasattr(batch, "shape") else Naming().of_batch(batch)
+    return batch
 
 
 def _taken(target: Any, function: str, options: JsonObject) -> JsonObject:

@@ -18,6 +18,7 @@ from batchspec.conformance.checks import (
     resuming,
     sampling,
 )
+from batchspec.conformance.processes import orders
 from batchspec.conformance.scenario import Invariant, Scenario, all_of, refused
 from batchspec.conformance.trial import PACKERS, Case, Trial
 from batchspec.conformance.values import restrict, same
@@ -29,7 +30,7 @@ from batchspec.spec.shapes import JsonObject
 LEVELS = ("safe", "exact")
 _PAGES = (
     *(packing, collation, combinations, pipelines),
-    *(packed_steps, sampling, resuming, micro_batches, prefixes, chats, mixing),
+    *(packed_steps, sampling, resuming, micro_batches, prefixes, chats, mixing, orders),
 )
 _SCENARIOS: list[Scenario] = [scenario for page in _PAGES for scenario in page.SCENARIOS]
 _OWN_GENERATOR = ("hash", "shuffle", "resume")

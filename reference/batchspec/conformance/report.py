@@ -14,7 +14,7 @@ from batchspec.spec import CONTRACT_VERSION, rules
 from batchspec.spec.shapes import JsonObject
 
 PASSED, FAILED, UNSUPPORTED, KNOWN, FIXED = "passed", "failed", "not supported", "known failure", "now passes"
-UNREACHED = "not reached"
+UNREACHED, HARMLESS = "not reached", "harmless"
 NOT_RUN = (UNSUPPORTED, UNREACHED)
 _SHOWN = 400
 _NAMED = 4
@@ -27,8 +27,9 @@ class Result:
     Attributes:
         check: Its ID, such as ``PACK-1/bfd``.
         rule: The ID of the rule that it checks, or of another that it found broken.
-        status: ``"passed"``, ``"failed"``, ``"not supported"``, ``"not reached"`` if no case held what the check
-            is about, ``"known failure"``, or ``"now passes"`` for a known failure that does.
+        status: ``"passed"``, ``"failed"``, ``"harmless"`` for what fails at the safe level and leaves the model as
+            it is, ``"not supported"``, ``"not reached"`` if no case held what the check is about, ``"known failure"``,
+            or ``"now passes"`` for a known failure that does.
         message: What went wrong, or what is not supported.
         case: The smallest input found that fails, with its options.
         expected: What the rule asks for there.
@@ -87,6 +88,7 @@ class Report:
         results: One for each check.
         stale: Known failures that name no check, or one that is not supported.
         misnamed: Functions of the adapter that no check calls, each with the names that may be meant.
+        untied: Known failures that have no symptoms, as those of format 1, and so may hide other faults.
     """
 
     adapter: str
@@ -94,6 +96,7 @@ class Report:
     results: list[Result]
     stale: list[str]
     misnamed: dict[str, list[str]] = field(default_factory=dict)
+    untied: list[str] = field(default_factory=list)
 
     @property
     def failures(self) -> list[Result]:
@@ -106,15 +109,17 @@ class Report:
         return not self.failures and any(result.status not in NOT_RUN for result in self.results)
 
     def causes(self) -> list[list[Result]]:
-        """The failures, grouped by cause. Harmful groups come first, and each begins with its smallest case."""
+        """All failures, by cause. Harmful groups come first, and each begins with its smallest case."""
         groups: dict[str, list[Result]] = {}
-        for failure in sorted(self.failures, key=_clearest_first):
+        failed = [result for result in self.results if result.status in (FAILED, HARMLESS)]
+        for failure in sorted(failed, key=_clearest_first):
             groups.setdefault(failure.cause or failure.check, []).append(failure)
         return sorted(groups.values(), key=lambda group: (group[0].trivial, -len(group)))
 
     def __str__(self) -> str:
         trivial = [group for group in self.causes() if group[0].trivial]
-        serious = [group for group in self.causes() if not group[0].trivial]
+        serious = [group for group in self.causes() if not group[0].trivial and group[0].case is not None]
+        lapsed = [group for group in self.causes() if group[0].case is None]
         sections = {
             "What harms training": [group for group in serious if group[0].harm != UNJUDGED],
             "What could not be read": [group for group in serious if group[0].harm == UNJUDGED],
@@ -125,6 +130,9 @@ class Report:
                 parts.append(f"{title} ({len(groups)}):")
             for first, *others in groups:
                 parts.append(f"{first}\n  Same cause: {_names(others)}" if others else str(first))
+        if lapsed:
+            lines = [f"  {_names(group)}: {group[0].message}" for group in lapsed]
+            parts.append("\n".join([f"What is no longer checked ({len(lapsed)}):", *lines]))
         if trivial:
             lines = [f"  {_names(group)}: {group[0].message.splitlines()[0]}" for group in trivial]
             parts.append("\n".join([f"What fails, but leaves the model as it is ({len(trivial)}):", *lines]))
@@ -165,7 +173,7 @@ class Report:
             if self.ok or self.failures
             else [*self.results, Result("anything", "", FAILED, "nothing was checked")]
         )
-        skipped = (*NOT_RUN, KNOWN)
+        skipped = (*NOT_RUN, KNOWN, HARMLESS)
         counts = {"tests": results, "failures": [result for result in results if result.status == FAILED]}
         counts["skipped"] = [result for result in results if result.status in skipped]
         suite = ElementTree.Element(
@@ -195,7 +203,7 @@ def _names(results: list[Result]) -> str:
 def _by_status(report: Report) -> list[str]:
     """Which rules hold, and what was not judged."""
     counts = report.by_rule()
-    failed = [result for result in report.results if result.status in (FAILED, KNOWN)]
+    failed = [result for result in report.results if result.status in (FAILED, KNOWN, HARMLESS)]
     in_doubt = {rule for result in failed for rule in (result.rule, result.check.split("/")[0])}
     holding = [rule for rule, own in counts.items() if own[PASSED] + own[FIXED] and rule not in in_doubt]
     listed = {
@@ -222,6 +230,8 @@ def _to_tidy(report: Report) -> list[str]:
     return [
         *(f"{name} now passes. Remove it from the known failures." for name in fixed),
         *(f"{name} is among the known failures, but was not checked. Remove it." for name in report.stale),
+        *["Some known failures have no symptoms, and may hide new faults. Run --update-known-failures."]
+        * bool(report.untied),
         *(
             f"No check calls the adapter's {name}. Did you mean {' or '.join(meant)}?"
             for name, meant in report.misnamed.items()

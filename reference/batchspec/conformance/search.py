@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain
 from random import Random
 from typing import Any
 
@@ -99,6 +100,11 @@ class Search:
             message = f"the result of {trial.function} has another form ({type(error).__name__}: {error})"
             return Broken(message, "the form that the guide gives", trial.outcome, harm=UNJUDGED)
         return trial.unsupported  # An invariant with nothing to check may not have called the adapter.
+
+    def verdicts(self, check: Check, first: Case | None) -> Iterator[tuple[Case, Verdict]]:
+        """The verdict on `first`, and on each of the check's own cases."""
+        for case in chain([] if first is None else [first], self._cases(check.scenario)):
+            yield case, self.verdict(check, case)
 
     def run(self, check: Check, first: Case | None = None) -> tuple[Verdict, Case | None]:
         """The verdict, and the smallest case found that fails. `first` is a case that failed before."""

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 SCRIPTS = Path(__file__).parent / "reproductions"
+FAILING = {"failed", "harmless"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Library:
 
     def surprises(self, results):
         """Where the suite's results differ from what is said of this library."""
-        failures = [result for result in results if result["status"] == "failed"]
+        failures = [result for result in results if result["status"] in FAILING]
         found = []
         for failure in failures:
             if not any(fault.explains(failure) for fault in self.faults):
@@ -79,7 +80,7 @@ class Library:
         for design in self.designs:
             for pattern in design.checks:
                 statuses = {result["status"] for result in results if fnmatchcase(result["check"], pattern)}
-                if "passed" not in statuses or "failed" in statuses:
+                if "passed" not in statuses or statuses & FAILING:
                     found.append(f"{pattern} does not pass this design: {design.text}")
         return found
 

@@ -57,7 +57,10 @@ def overview(examined):
         effects = Counter(fault.effect for fault in library.faults)
         statuses = Counter(result["status"] for result in examined[library.name]["results"])
         version = examined[library.name]["versions"][library.versions_shown[0]]
-        counts = [statuses["passed"] + statuses["failed"], *(effects[effect] for effect in EFFECTS)]
+        counts = [
+            statuses["passed"] + statuses["failed"] + statuses["harmless"],
+            *(effects[effect] for effect in EFFECTS),
+        ]
         rows.append([f"{library.title} {version}", *map(str, counts)])
     return table(
         ["Library", "Checks that ran", "Faults that change training", "That stop a run", "Minor"], rows
@@ -79,6 +82,8 @@ def verdict(results, rule_id):
     statuses = Counter(result["status"] for result in results if result["rule"] == rule_id)
     if statuses["failed"]:
         return "**fails**"
+    if statuses["harmless"]:
+        return "harmless"
     return "passes" if statuses["passed"] else ""
 
 

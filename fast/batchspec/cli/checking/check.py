@@ -41,8 +41,8 @@ def check(
     if update_known_failures and known_failures is None:
         raise OptionError("--update-known-failures needs --known-failures, to name the file.")
 
-    from batchspec import conformance
     from batchspec.conformance.known import write_known
+    from batchspec.conformance.runner import CheckRun
     from batchspec.data.writers.copies import local_copy
 
     with local_copy(junit) as junit_file, local_copy(known_failures) as known_file:
@@ -52,9 +52,10 @@ def check(
             )
         known = None if update_known_failures and known_file and not known_file.exists() else known_file
         with redirect_stdout(sys.stderr):  # An adapter may print.
-            report = conformance.check(adapter, level=level, known_failures=known, seed=seed, cases=cases)
-        if update_known_failures and known_file:
-            write_known(known_file, report)
+            run = CheckRun(adapter, level, known, seed, cases)
+            report = run.report()
+            if update_known_failures and known_file:
+                write_known(known_file, run.as_known(report))
         if junit_file is not None:
             junit_file.write_text(report.to_junit(), encoding="utf-8")
     if json:

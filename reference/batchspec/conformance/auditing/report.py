@@ -3,7 +3,10 @@
 import html
 from dataclasses import dataclass, field
 
+from batchspec.conformance.meaning.reading import Array
 from batchspec.conformance.values import printable
+
+_UNREAD = ("undecodable", "empty")
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,9 @@ class Finding:
         extent: How much of it there is, such as ``"12 places in 3 batches"``.
         case: Its first occurrence, in a few lines.
         harm: What it does to training.
-        harmful: False for what was asked for, such as a cut at ``max_length``.
+        harmful: False for what was intended, such as a cut at ``max_length``.
         examples: The numbers of the examples concerned, where they are known.
+        consequences: The findings that follow from this one.
     """
 
     kind: str
@@ -29,24 +33,28 @@ class Finding:
     harm: str
     harmful: bool = True
     examples: list[int] = field(default_factory=list, repr=False)
+    consequences: list["Finding"] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         lines = [_title(self), *(f"    {line}" for line in self.case.splitlines())]
         if self.harmful:
             lines.insert(1, f"    Harm: {self.harm}")
+        lines += [f"    It also brings: {_title(finding)}" for finding in self.consequences]
         return printable("\n".join(lines))
 
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """The outcome of `audit`. Print it, or let a notebook show it.
+    """The outcome of `audit` or `audit_step`. Print it, or let a notebook show it.
 
     Attributes:
         batches: How many were read.
         tokens: Their tokens, without the padding that a mask marks.
         targets: Their targets.
-        findings: The harmful ones first.
+        findings: The causes, the harmful ones first.
         not_judged: What the batches do not show, each as a sentence.
+        gradient_error: After `audit_step`, the relative distance of the step's gradient from the right one.
+        obstacle: Why nothing could be judged, if that is so.
     """
 
     batches: int
@@ -54,11 +62,21 @@ class Audit:
     targets: int
     findings: list[Finding]
     not_judged: list[str]
+    gradient_error: float | None = None
+    obstacle: str = ""
+
+    @property
+    def verdict(self) -> str:
+        """``"passed"``, ``"failed"`` or ``"not judged"``."""
+        harmful = [finding.kind for finding in self.findings if finding.harmful]
+        if set(harmful) - set(_UNREAD):
+            return "failed"
+        return "not judged" if harmful or self.obstacle else "passed"
 
     @property
     def ok(self) -> bool:
-        """Whether nothing harmful was found. An audit that could not read every batch is not ok."""
-        return not any(finding.harmful for finding in self.findings)
+        """Whether it passed. What could not be judged is not ok."""
+        return self.verdict == "passed"
 
     def __str__(self) -> str:
         parts = [_verdict(self), *(str(finding) for finding in self.findings if finding.harmful)]
@@ -79,6 +97,7 @@ class Audit:
                 parts.append(f"<p>No fault: {_text(_title(finding))}</p>")
             if finding.case:
                 parts.append(f"<pre>{_text(finding.case)}</pre>")
+            parts += [f"<p>It also brings: {_text(_title(own))}</p>" for own in finding.consequences]
         if self.not_judged:
             items = "".join(f"<li>{_text(line)}</li>" for line in self.not_judged)
             parts.append(f"<p>Not judged:</p><ul>{items}</ul>")
@@ -88,6 +107,11 @@ class Audit:
 def counted(number: int, thing: str, things: str = "") -> str:
     """A number with its noun."""
     return f"{number:,} {thing if number == 1 else things or thing + 's'}"
+
+
+def shown(tokens: Array) -> str:
+    """The first few, as a list."""
+    return f"[{', '.join(map(str, tokens[:10].tolist()))}{', ...' * (len(tokens) > 10)}]"
 
 
 def _text(text: str) -> str:
@@ -104,4 +128,9 @@ def _verdict(audit: Audit) -> str:
     read = (
         f"{counted(audit.batches, 'batch', 'batches')} ({audit.tokens:,} tokens, {audit.targets:,} targets)"
     )
-    return f"{counted(faults, 'fault') if faults else 'No fault'} found in {read}."
+    if audit.verdict == "not judged":
+        return printable(f"Not judged: {audit.obstacle or audit.findings[0].message}.")
+    verdict = f"{counted(faults, 'fault') if faults else 'No fault'} found in {read}."
+    if audit.gradient_error is None:
+        return verdict
+    return f"{verdict} The gradient is {audit.gradient_error:.2g} from that of the documents alone."

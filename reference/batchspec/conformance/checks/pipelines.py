@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from batchspec.conformance.auditing.auditor import audit
+from batchspec.conformance.auditing.kinds import EXAMPLE_MEAN
 from batchspec.conformance.auditing.report import Finding
 from batchspec.conformance.checks.packed_steps import fit_in_rows
 from batchspec.conformance.meaning.decoding import decode
@@ -13,6 +14,7 @@ from batchspec.conformance.verdicts import Broken, Crash, expect
 from batchspec.spec.columns import IGNORE
 
 _LIMIT = 32  # Some packers take only powers of two.
+_FREE = ("cut", "drop_long", "split", "added_tokens")
 
 
 def _is_allowed(trial: Trial, finding: Finding) -> bool:
@@ -22,7 +24,7 @@ def _is_allowed(trial: Trial, finding: Finding) -> bool:
         lengths = [len(trial.case.input[number]["input_ids"]) for number in finding.examples]
         spare_rows = 0 if trial.option("evaluation") else trial.option("rows_per_step", 1) - 1
         return fit_in_rows([length for length in lengths if length <= limit], spare_rows, limit)
-    return finding.kind == "no targets"
+    return finding.kind == "no targets" or finding.message == EXAMPLE_MEAN.message
 
 
 def sound(trial: Trial) -> None:
@@ -35,11 +37,18 @@ def sound(trial: Trial) -> None:
         raise Broken("the ranks have unequal numbers of steps", "the same on each", counts, rule="STEP-1")
     batches = [batch for rank in ranks for batch in rank.raw]
     examples = [{"labels": example["input_ids"], **example} for example in trial.case.input]
-    for finding in audit(batches, examples, max_length=limit).findings:
+    causes = audit(batches, examples, max_length=limit, intended=_FREE).findings
+    for finding in (own for cause in causes for own in (cause, *cause.consequences)):
         if finding.harmful and not _is_allowed(trial, finding):
             rule = "STEP-7" if finding.kind == "lost" and trial.option("evaluation") else finding.rule or None
             message = finding.message if finding.rule else f"{finding.message}. {finding.case}"
-            raise Broken(message, "none", f"{finding.extent}. {finding.case}", rule=rule, harm=finding.harm)
+            raise Broken(
+                message,
+                "none",
+                f"{finding.extent}. {finding.case}",
+                rule=rule,
+                harm=finding.harm.partition(" If it is meant")[0],
+            )
     # The audit takes a batch of one row as padding-free. Here it is known how many rows it stands for.
     widest = max(decode(batch).sheet.width for batch in batches)
     if widest > (most := limit * trial.option("rows_per_step", 1) // world_size):

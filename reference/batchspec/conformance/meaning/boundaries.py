@@ -46,6 +46,8 @@ def from_segment_ids(column: BatchColumn, places: Array, rows: Array) -> Signal:
 def from_offsets(sheet: Sheet, key: str, places: Array, found: list[Fault]) -> Signal:
     """Offsets or lengths: for each row, for the rows laid end to end, or for their tokens without the padding."""
     lists = sheet.lists(key)
+    if key.startswith("cu_") and (given_type := reading.type_name(sheet.batch[key])) not in ("", "int32"):
+        found.append(Fault(faults.WIDE_OFFSETS, 0, detail=f"{key} is {given_type}"))
     room = sheet.size // len(lists)
     marks = np.zeros(sheet.size + 1, bool)
     longest = 0

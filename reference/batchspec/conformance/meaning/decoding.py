@@ -13,6 +13,7 @@ from batchspec.conformance.meaning.boundaries import Signal, changes, read_posit
 from batchspec.conformance.meaning.faults import Fault, Kind
 from batchspec.conformance.meaning.masks import DenseMask, read_masks, unfold
 from batchspec.conformance.meaning.reading import Array, BatchColumn, Sheet
+from batchspec.conformance.meaning.runs import read_runs
 from batchspec.spec.columns import IGNORE
 
 
@@ -32,6 +33,7 @@ class Decoded:
         masked: Whether a mask says what is padding.
         dense: Whether that mask has an entry for each pair of places.
         signals: The keys, other than a mask of 0 and 1, that can say where documents begin.
+        branched: Whether documents share places, as the paths of a tree do.
     """
 
     sheet: Sheet
@@ -44,6 +46,7 @@ class Decoded:
     labelled: bool = True
     masked: bool = False
     dense: bool = False
+    branched: bool = False
     signals: list[str] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
@@ -109,7 +112,12 @@ def decode(batch: Any) -> Decoded:
     signals = read_signals(sheet, places, mask, positions, found)
     keys = [signal.key for signal in signals if signal.if_missed is not faults.FLAT_MASK]
     begins = changes(places // max(sheet.width, 1))
-    if dense is not None and _branches(dense, places):
+    parents = None
+    if sheet.present(reading.RUNS):
+        parents, places, begins = read_runs(sheet, real, found)
+        keys, signals = [*keys, "run_parents"], []
+    elif dense is not None and _branches(dense, places):
+        parents = dense.parents
         given = labels.unshifted if labels.shifted is None else labels.shifted
         paths = unfold(dense, places, np.asarray(given != IGNORE))
         places = np.fromiter(chain.from_iterable(paths), np.int64)
@@ -122,7 +130,8 @@ def decode(batch: Any) -> Decoded:
     for signal in signals:
         begins = begins | signal.begins
 
-    decoded = _with_targets(sheet, ids, real, places, begins, labels)
+    decoded = _with_targets(sheet, ids, real, places, begins, labels, parents)
+    decoded.branched = parents is not None
     decoded.faults += found
     decoded.masked, decoded.dense = mask is not None or dense is not None, dense is not None
     decoded.signals = keys if dense is None else [*keys, dense.key]
@@ -182,12 +191,20 @@ def _branches(mask: DenseMask, places: Array) -> bool:
 
 
 def _with_targets(
-    sheet: Sheet, ids: Array, real: Array, places: Array, begins: Array, labels: Labels
+    sheet: Sheet, ids: Array, real: Array, places: Array, begins: Array, labels: Labels, parents: Array | None
 ) -> Decoded:
-    """A label is predicted from the place before it. With side_ids, it is from the last token that it sees."""
+    """A label is predicted from the place before it. With side_ids, it is from the last token that it sees.
+
+    In a tree, a branch that begins with a copy of the next place's token has that place's target too.
+    """
     following = np.roll(places, -1)
     continues = ~np.roll(begins, -1)
     if not sheet.present(["side_ids"]):
+        if parents is not None:
+            beside = np.minimum(places + 1, sheet.size - 1)
+            following = np.where(
+                (parents[beside] == places) & (ids[beside] == ids[following]), beside, following
+            )
         continues &= following == places + 1
     elif len(places):  # A shared prefix is trained on once.
         continues &= np.isin(np.arange(len(places)), np.unique(following, return_index=True)[1])
@@ -204,6 +221,9 @@ def _with_targets(
         if labels.unshifted is not None:
             disagreeing = continues & (targets != labels.shifted[places])
         targets, target_places = labels.shifted[places], places
+        if parents is not None:  # A target belongs to the branches that go on with it.
+            goes_on = targets == ids[following]
+            targets = np.where(~goes_on & np.isin(places, places[goes_on]), IGNORE, targets)
     weights = labels.weights[target_places]
     decoded = Decoded(sheet, places, begins, ids[places], targets, target_places, weights, labels.named)
 
@@ -248,6 +268,7 @@ def _check_positions(decoded: Decoded, positions: BatchColumn) -> None:
 def _check_dense(decoded: Decoded, mask: DenseMask) -> None:
     """A token may look ahead only within its document, and not at a target: so do prompts and images in some models."""
     width, live = decoded.sheet.width, decoded.places[decoded.live]
+    decoded.report(faults.NO_KEY, np.flatnonzero(mask.blind), f"in {mask.key}")
     decoded.report(faults.LEAK, live[mask.sees_more[live]], f"through {mask.key}")
     decoded.report(faults.WINDOW, live[mask.sees_less[live]])
     is_target = np.zeros(decoded.sheet.size + 1, bool)

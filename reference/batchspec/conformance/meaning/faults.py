@@ -72,4 +72,16 @@ FROM_PADDING = Kind(
     "a target is predicted from padding",
     "each padded row adds noise to the loss, which so depends on the other rows of the batch.",
 )
+NO_KEY = Kind(
+    "no key",
+    "COLL-7",
+    "a row of the mask has no key to attend to",
+    "its softmax is NaN in many kernels, and that spreads to the loss. Let padding attend to itself.",
+)
+WIDE_OFFSETS = Kind(
+    "types",
+    "COLL-6",
+    "offsets are not 32-bit integers",
+    "the kernels of variable-length attention refuse them.",
+)
 TYPES = Kind("types", "COLL-12", "values are not of a kind that a model takes")

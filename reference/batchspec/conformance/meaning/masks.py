@@ -12,6 +12,9 @@ from batchspec.conformance.meaning.reading import MASKS, Array, BatchColumn, She
 _HIDDEN = -1000
 """Added to a score, this or less leaves no attention."""
 
+_LOWEST_HALF = -65504
+"""Added to a score in half precision, this or less can give minus infinity."""
+
 
 @dataclass
 class DenseMask:
@@ -23,6 +26,7 @@ class DenseMask:
         parents: For each place, the last one before it that it sees, or -1.
         sees_more: Whether it sees an earlier place that its parent does not, or sees padding.
         sees_less: Whether its parent sees an earlier place that it does not.
+        blind: Whether it has no key at all, so that its softmax is undefined.
     """
 
     key: str
@@ -31,6 +35,7 @@ class DenseMask:
     parents: Array
     sees_more: Array
     sees_less: Array
+    blind: Array
 
 
 def read_masks(sheet: Sheet) -> tuple[BatchColumn | None, DenseMask | None]:
@@ -87,7 +92,12 @@ def _read_dense(key: str, mask: Array, sheet: Sheet) -> DenseMask:
         parents[row] = np.where(has_parent, row * width + parent, -1)
         sees_more[row] = (earlier & ~inherited).any(axis=1) | sees_padding
         sees_less[row] = (inherited & ~earlier).any(axis=1)
-    return DenseMask(key, sees, real.reshape(-1), parents.ravel(), sees_more.ravel(), sees_less.ravel())
+    blind: Array = np.asarray(~sees.any(axis=2))
+    if hasattr(sheet.batch[key], "mask_mod"):  # Flex attention gives zeros there.
+        blind[:] = False
+    elif mask.min() < 0:
+        blind &= mask.reshape(heads.shape)[:, 0].max(axis=2) <= _LOWEST_HALF
+    return DenseMask(key, sees, *(own.ravel() for own in (real, parents, sees_more, sees_less, blind)))
 
 
 def unfold(mask: DenseMask, places: Array, is_target: Array) -> list[list[int]]:

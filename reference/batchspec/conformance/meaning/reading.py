@@ -10,7 +10,7 @@ from batchspec.conformance.meaning.faults import Undecodable
 
 Array = NDArray[Any]
 
-TOKENS = ("input_ids", "tokens", "inputs")
+TOKENS = ("input_ids", "tokens", "inputs", "tree_ids")
 SHIFTED_LABELS = ("shift_labels", "targets")
 WEIGHTS = ("loss_weights", "loss_mask", "label_mask")
 MASKS = ("attention_mask", "mask")
@@ -19,6 +19,25 @@ SEGMENT_IDS = ("segment_ids", "document_ids", "seq_idx")
 OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens", "cu_seqlens", "cu_doc_lens", "offsets")
 LONGEST = ("max_length_q", "max_length_k", "max_seqlen")
 LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")
+RUNS = ("run_lengths", "run_parents")
+UNDERSTOOD = frozenset(
+    (
+        *(
+            TOKENS
+            + SHIFTED_LABELS
+            + WEIGHTS
+            + MASKS
+            + POSITIONS
+            + SEGMENT_IDS
+            + OFFSETS
+            + LONGEST
+            + LENGTHS
+            + RUNS
+        ),
+        *("labels", "completion_mask", "side_ids", "num_pairs", "use_cache"),
+    )
+)
+"""The keys that decide what a batch means."""
 
 
 class BatchColumn(NamedTuple):
@@ -58,6 +77,11 @@ def as_mapping(batch: Any) -> Mapping[str, Any]:
     if hasattr(batch, "shape"):
         return {"input_ids": batch}
     raise Undecodable(f"it is a {type(batch).__name__}. Give a dict with input_ids and labels")
+
+
+def type_name(value: Any) -> str:
+    """The type of an array's or a tensor's values, such as ``int32``. It is empty for a list."""
+    return str(getattr(value, "dtype", "")).rpartition(".")[2]
 
 
 def under_prefix(batch: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -1,4 +1,3 @@
-import random
 from itertools import pairwise
 
 import numpy as np
@@ -7,35 +6,8 @@ import pytest
 from batchspec import fast
 from batchspec.conformance import audit
 from batchspec.spec import InputError, OptionError
-from tests.conformance.designs import LAYOUTS, Collator, X, documents, next_fit, offsets, only, sees
-
-END = 2
-
-
-def corpus(count=60, longest=40, vocabulary=50_000, shared=0):
-    """Examples with a prompt and an end token. They begin with `shared` equal tokens."""
-    generator, examples = random.Random(0), []
-    for _ in range(count):
-        ids = (
-            [7] * shared
-            + [generator.randrange(3, vocabulary) for _ in range(generator.randint(2, longest))]
-            + [END]
-        )
-        prompt = len(ids) // 3
-        examples.append({"input_ids": ids, "labels": [X] * prompt + ids[prompt:]})
-    return examples
-
-
-def packed(examples, max_length=48, left=False):
-    rows = next_fit([row[0] for row in documents(examples, max_length)], max_length)
-    return [Collator(None, left).lay_out(rows[at : at + 3], END) for at in range(0, len(rows), 3)]
-
-
-def faults(report):
-    return [finding.kind for finding in report.findings if finding.harmful]
-
-
-EXAMPLES = corpus()
+from tests.conformance.auditing.loaders import END, EXAMPLES, corpus, faults, packed
+from tests.conformance.designs import LAYOUTS, X, offsets, only, sees
 
 
 @pytest.mark.parametrize("left", [False, True])
@@ -63,6 +35,11 @@ IN_THE_BATCH = {
     "shifted first labels": ("crossing", lambda batch: LAYOUTS["shifted targets"](kept_first_labels(batch))),
     "a mask of ones": ("leak", lambda batch: only(batch, "position_ids") | {"attention_mask": ones(batch)}),
     "a causal mask": ("leak", lambda batch: batch | {"attention_mask": sees({"segment_ids": ones(batch)})}),
+    "a row with no key": (
+        "no key",
+        lambda batch: batch | {"mask": sees(batch) & (batch["segment_ids"] > 0)[:, None, None]},
+    ),
+    "offsets in 64 bits": ("types", lambda batch: batch | {"cu_seq_lens_q": offsets(batch).astype(np.int64)}),
     "the cache": ("leak", lambda batch: batch | {"use_cache": True}),
     "two ids in turns": ("leak", lambda batch: only(batch) | {"segment_ids": batch["segment_ids"] % 2}),
     "a missing offset": (
@@ -146,7 +123,7 @@ def test_faults_that_show_only_with_the_examples(name):
     assert audit(map(change, packed(EXAMPLES))).ok
     report = audit(map(change, packed(EXAMPLES)), EXAMPLES, max_length=48)
     assert [words in own.message for own in report.findings if own.harmful].count(True) == 1, report
-    assert len(faults(report)) == 1 or name == "ids in 8 bits", report
+    assert len(faults(report)) == 1, report
 
 
 def test_unmasked_padding_that_is_a_target():
@@ -171,7 +148,7 @@ def test_our_own_pieces_are_all_found(strategy, shape):
     else:
         options = {"truncation_mode": strategy} if strategy == "keep_end" else {"strategy": strategy}
         rows = fast.plan_packing(store.lengths, 16, **options)
-    report = audit([collator.gather_rows(store, rows)], examples, max_length=16)
+    report = audit([collator.gather_rows(store, rows)], examples, max_length=16, intended=["cut", "split"])
     assert report.ok, report
 
 
@@ -250,7 +227,7 @@ def test_a_batch_that_is_overwritten():
         ({"input_ids": [["a", "b"]]}, "input_ids, of shape (1, 2), holds"),
         ({"input_ids": [[1, 2]], "cu_seqlens": [[0, 1], [0, 1]]}, "cu_seqlens has the shape (2, 2)"),
         ({"text": ["a"]}, "it has no input_ids, only ['text']"),
-        (([1], [2]), "it is a tuple"),
+        (([[1, 2]], [[5, 5]]), "Name them, as in keys="),
     ],
 )
 def test_a_batch_that_cannot_be_decoded(batch, words):

@@ -1,0 +1,1 @@
+"""The batches against the examples that they were made from."""
