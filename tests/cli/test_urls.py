@@ -1,5 +1,6 @@
 """Every path of every command may be a URL. These are of fsspec's file system in memory; tests/data/remote has S3."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -8,7 +9,7 @@ import fsspec
 import pytest
 
 from batchspec import data
-from batchspec.spec import InputError, OptionError
+from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from tests.data import files
 from tests.helpers import write_jsonl
 from tests.models import byte_tokenizer
@@ -139,6 +140,28 @@ def test_the_rules_of_finding_hold_and_name_urls():
     assert store.origin(1)[:3] == ("memory://there/set/train-10.jsonl", "line", 1)
     with pytest.raises(InputError, match="^memory://there/none does not exist"):
         data.read("memory://there/none")
+
+
+def test_only_what_a_store_maps_keeps_its_room_in_the_cache(monkeypatch):
+    files.write_megatron(Path("here/pair"), DOCUMENTS)
+    send()
+    monkeypatch.setenv("BATCHSPEC_CACHE_SIZE", str(len(here()["pair.idx"] + here()["pair.bin"])))
+    spooled, mapped = data.read("memory://there/in.jsonl"), data.read("memory://there/pair")
+    assert list(spooled) == list(mapped)
+    with pytest.raises(OptionError, match="is full"):
+        data.read("memory://there/in.jsonl")
+    del mapped
+    gc.collect()
+    assert len(data.read("memory://there/in.jsonl")) == 3
+
+
+def test_fetching_the_same_shards_again_and_again_is_named(cli, monkeypatch):
+    assert cli("tokenize", "here/in.jsonl", "--output", "memory://there/store", "--shard-size", 1).code == 0
+    sizes = [shard["bytes"] for shard in data.read_manifest("memory://there/store")["shards"]]
+    monkeypatch.setenv("BATCHSPEC_CACHE_SIZE", str(max(sizes)))
+    store = data.read("memory://there/store")
+    with pytest.warns(BatchSpecWarning, match="memory://there/store are fetched again and again"):
+        assert [store[at % 3]["input_ids"] for at in range(12)] == DOCUMENTS * 4
 
 
 def test_show_fetches_only_the_files_that_it_needs(cli, tmp_path):

@@ -98,7 +98,8 @@ class RayEngine(Engine):
         results: dict[str, Any] = {}
         for task in tasks:
             # No name is used twice, because a network file system may remember an earlier file.
-            (path := self.folder / f"task-{uuid.uuid4().hex}").write_bytes(pickle.dumps(task))
+            (path := self.folder / f"task-{uuid.uuid4().hex}").touch(0o600)  # It may hold a bucket's keys.
+            path.write_bytes(pickle.dumps(task))
             results[str(path)] = None
         with redirect_stdout(sys.stderr):  # Ray prints the news of a dead worker, which would spoil --json.
             for row in self._finished(list(results)) if results else ():

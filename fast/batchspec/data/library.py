@@ -109,9 +109,10 @@ def read(
     found, holds = find_files(entries, split, storage_options), ExitStack()
     folder = Path(tempfile.mkdtemp(prefix="batchspec-"))
     holds.callback(remove_folder, folder, os.getpid())
+    in_cache = holds.enter_context(ExitStack())
     try:
         with writing_to(folder.parent, TMPDIR_ADVICE):
-            sources = found.sources(folder, Fetching(holds))
+            sources = found.sources(folder, Fetching(in_cache))
             with unchanged([stamp for source in sources for stamp in source.stamps]):
                 [corpus] = read_corpora([sources], options, folder, Engine(), no_progress)
                 origins = CorpusOrigins(
@@ -122,6 +123,10 @@ def read(
         holds.close()
         raise
     weakref.finalize(corpus, holds.close)
+    if not any(
+        os.path.islink(stamp.path) for stamp in store.stamps
+    ):  # What was fetched is spooled, and not mapped.
+        in_cache.close()
     if corpus.bad_rows:
         message = f"{corpus.bad_rows:,} bad rows were skipped. The first is {corpus.faults[0]}."
         warnings.warn(message, BatchSpecWarning, stacklevel=2)

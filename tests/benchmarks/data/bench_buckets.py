@@ -32,7 +32,7 @@ class Loader(NamedTuple):
 
 
 def batchspec_loader(folder, shards):
-    """The store lies at a URL, so that every batch goes through the cache."""
+    """The store lies at a URL, so every batch goes through the cache. Its batches have labels and boundaries too."""
     for number, lists in enumerate(shards):
         pq.write_table(pa.table({"input_ids": lists}), folder / f"{number}.parquet")
     write_store(f"{folder}/*.parquet", folder / "store", ReadOptions(), Running(), 1, overwrite=False)
@@ -45,7 +45,7 @@ def batchspec_loader(folder, shards):
         latest[:] = [feed := fast.Feed(store, sampler, fast.SFTCollator(0, padding_free=True))]
         if state is not None:
             feed.load_state_dict(state)
-        return (step.batches[0]["input_ids"] for step in feed)
+        return (batch["input_ids"] for [batch] in feed.uncounted_steps())
 
     return Loader(batches, lambda: latest[0].state_dict())
 

@@ -20,7 +20,7 @@ from batchspec.data.readers.finding.walking import Reason
 from batchspec.data.readers.formats import reading
 from batchspec.data.readers.formats.identify import format_by_name
 from batchspec.data.remote.ahead import FetchAhead
-from batchspec.data.remote.cache import Cache, Cacheable
+from batchspec.data.remote.cache import SIZE_VARIABLE, Cache, Cacheable
 from batchspec.data.remote.urls import CorruptTransfer, Location, Url, transfer
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.fast.core.notes import passed_over_sentences
@@ -33,6 +33,7 @@ from batchspec.spec import BatchSpecWarning, InputError
 from batchspec.spec.shapes import JsonObject
 
 _MOST_MAPPED = 2**14  # A process can map only some 65,000 files.
+_SOON_BATCHES, _MOST_REFETCHES = 16, 8
 _WINDOWS = ", or shuffle by windows of shards, so that a batch needs only a few"
 
 
@@ -167,6 +168,8 @@ class _RemoteFiles(_StoreFiles):
         self._ahead = FetchAhead(self._cache)
         self._files: dict[int, Stamp] = {}
         self._used, self._tidy_at = set[int](), 0.0
+        self._batches = self._refetches = 0
+        self._lost_at: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_files": {}, "_used": set(), "_tidy_at": 0.0}
@@ -186,16 +189,26 @@ class _RemoteFiles(_StoreFiles):
             self._ahead.request(numbers, lambda number: self._cacheable(self._shards[number]))
             return
         self._used.update(numbers)
+        self._batches += 1
         is_missing = not all(map(self._mapped.__contains__, numbers))
         if is_missing or time.perf_counter() > self._tidy_at:
             self._tidy()
         if missing := [number for number in numbers if number not in self._mapped]:
+            self._notice_refetching(missing)
             wanted = {number: self._cacheable(self._shards[number]) for number in numbers}
             with self._cache.holding(list(wanted.values()), _WINDOWS):
                 for number, path in zip(missing, transfer(self._cache.fetch, [wanted[at] for at in missing])):
                     self._files[number] = Stamp.of(path)
                     self._map(number, path)
             self._tidy()
+
+    def _notice_refetching(self, missing: list[int]) -> None:
+        since = self._batches - _SOON_BATCHES
+        if any(self._lost_at.get(number, since) > since for number in missing):
+            self._refetches += 1
+            if self._refetches == _MOST_REFETCHES:
+                message = f"The shards of {self._url} are fetched again and again, which is slow. Raise {SIZE_VARIABLE}"
+                warnings.warn(f"{message}{_WINDOWS}.", BatchSpecWarning, stacklevel=2)
 
     def _tidy(self) -> None:
         """Tell the cache what was used, and let go of what it has removed, whose room a map would keep."""
@@ -208,6 +221,7 @@ class _RemoteFiles(_StoreFiles):
                     os.utime(os.path.dirname(mapped.path))
             if inode != mapped.inode:
                 self._mapped.pop(number, None)
+                self._lost_at[number] = self._batches
         self._tidy_at = began + 100 * (time.perf_counter() - began)
 
     def _index(self, number: int) -> ShardIndex:
