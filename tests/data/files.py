@@ -1,9 +1,11 @@
 """Writers of every input format, for the tests."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import struct
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -107,6 +109,9 @@ def text_variants(suffix, text):
         f"gzip{suffix}.gz": gzip.compress(data),
         f"members{suffix}.GZ": gzip.compress(data[:half]) + gzip.compress(data[half:]),
         f"unmarked-gzip{suffix}": gzip.compress(text.encode("utf-16")),
+        f"bzip2{suffix}.bz2": bz2.compress(data[:half]) + bz2.compress(data[half:]),
+        f"xz{suffix}.xz": lzma.compress(data[:half]) + lzma.compress(data[half:]),
+        f"lz4{suffix}.lz4": pa.compress(data, "lz4", asbytes=True),
         f"frames{suffix}.zst": zstd(data[:half]) + zstd(data[half:]),
     }
 

@@ -1,6 +1,7 @@
 """The ``batchspec`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
 
 import gc
+import shlex
 import signal
 import sys
 import warnings
@@ -67,7 +68,11 @@ def main() -> None:
         with _as_a_command():
             app(prog_name="batchspec")
     except (BatchSpecError, OSError) as error:
-        complain("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+        for line in (f"Error: {error}", *getattr(error, "__notes__", ())):
+            complain(line)
+        if flags := getattr(error, "flags", None):
+            complain("So this command reads them:")
+            complain(shlex.join(["batchspec", *sys.argv[1:], *flags]))
         sys.exit(2)
     except MemoryError:
         complain("Error: out of memory. Use a smaller input, or a machine with more memory.")

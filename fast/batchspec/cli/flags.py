@@ -104,6 +104,14 @@ class Reading:
     ] = None
     eos_token: Annotated[str | None, _reading("The end token, if not the tokenizer's own.")] = None
     text_column: Annotated[str | None, _reading("The column to tokenize, if it has an unusual name.")] = None
+    rename: Annotated[
+        list[str] | None,
+        _reading("Read a key or a role under another name. May be repeated.", metavar="OLD=NEW"),
+    ] = None
+    sample_by: Annotated[
+        str | None,
+        _reading("Of plain text, what one document is: document (the whole file), paragraph or line."),
+    ] = None
     chat_template: Annotated[
         Location | None,
         location("A file with a chat template, if not the tokenizer's own.", rich_help_panel="Reading"),
@@ -194,6 +202,8 @@ class Reading:
             )
         return ReadOptions(
             tokenizing=tokenizing,
+            rename=None if self.rename is None else _as_names(self.rename),
+            sample_by=cast(Any, self.sample_by),
             columns=self.columns,
             skip_bad_rows=self.skip_bad_rows,
             separator_id=self.separator_id,
@@ -219,6 +229,17 @@ def _read_text(file: Location) -> str:
 
     with local_copy(file) as path:
         return path.read_text("utf-8-sig", "replace")
+
+
+def _as_names(pairs: list[str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for pair in pairs:
+        old, _, new = pair.rpartition("=")
+        if not old or not new or names.setdefault(old, new) != new:
+            raise OptionError(
+                f"--rename {pair} cannot be used. Write OLD=NEW, and give each old name one new one."
+            )
+    return names
 
 
 def reads_corpus(command: Callable[..., None]) -> Callable[..., None]:

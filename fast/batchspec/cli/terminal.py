@@ -20,8 +20,13 @@ def say(text: str = "") -> None:
     print(plain(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
+def one_line(text: str) -> str:
+    """A line break in a name would begin a line that passes for one of the command's own."""
+    return plain(text).replace("\n", "\\n")
+
+
 def complain(text: str) -> None:
-    print(plain(text), file=sys.stderr)
+    print(one_line(text), file=sys.stderr)
 
 
 def show_json(result: object) -> None:
@@ -30,7 +35,7 @@ def show_json(result: object) -> None:
 
 def show_table(head: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns: the first to the left, the others to the right."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else plain(str(cell)) for cell in row] for row in rows]
+    cells = [[f"{cell:,}" if isinstance(cell, int) else one_line(str(cell)) for cell in row] for row in rows]
     cells = [list(head), *cells] if head else cells
     widths = [max(map(len, column)) for column in zip(*cells)]
     for first, *others in cells:
@@ -70,7 +75,7 @@ def show_notes(notes: Mapping[str, Any], prefix: str = "") -> None:
         )
     sentences += [f"Skipped {fault}." for fault in notes["first_bad_rows"]]
     for sentence in sentences + Notes.from_dict(notes["notes"]).sentences():
-        say(prefix + sentence)
+        say(one_line(prefix + sentence))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import re
 import tempfile
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
@@ -22,6 +22,7 @@ from batchspec.data.readers.finding.mirrors import Fetching
 from batchspec.data.readers.finding.walking import Reason
 from batchspec.data.readers.origins import CorpusOrigins
 from batchspec.data.readers.schemas import widened, widest_schema
+from batchspec.data.readers.source import SampleBy
 from batchspec.data.readers.stores import open_stores
 from batchspec.data.readers.texts import detect_text
 from batchspec.data.readers.tokens.layouts import TokenType
@@ -56,6 +57,8 @@ def read(
     whole_chats: bool = False,
     max_length: int | None = None,
     cut_turns: CutTurns | None = None,
+    rename: Mapping[str, str] | None = None,
+    sample_by: SampleBy | None = None,
     columns: Sequence[str] | None = None,
     skip_bad_rows: bool = False,
     separator_id: int | None = None,
@@ -71,6 +74,8 @@ def read(
 
     Args:
         inputs: Files, folders or globs, here or at URLs.
+        sample_by: Of plain text, what one document is: a whole ``"document"`` (the default), a ``"paragraph"`` or a
+            ``"line"``.
         columns: Of rows that have ``input_ids``, the per-token columns to keep beside it. By default, all.
         skip_bad_rows: Pass over broken rows, with a warning that counts them.
         separator_id: The token between the documents, for token files that do not store where they end.
@@ -96,13 +101,15 @@ def read(
         )
     options = ReadOptions(
         tokenizing=tokenizing,
+        rename=rename,
+        sample_by=sample_by,
         columns=columns,
         skip_bad_rows=skip_bad_rows,
         separator_id=separator_id,
         token_type=token_type,
     )
     entries = list_entries(inputs, split)
-    if all(option is None for option in (columns, separator_id, token_type, cut_turns)):
+    if all(option is None for option in (rename, sample_by, columns, separator_id, token_type, cut_turns)):
         stores = open_stores([locate(entry, storage_options) for entry in entries], split)
         if stores is not None:
             return stores
@@ -157,6 +164,7 @@ def tokenize(
     whole_chats: bool = False,
     max_length: int | None = None,
     cut_turns: CutTurns | None = None,
+    rename: Mapping[str, str] | None = None,
 ) -> pa.Table:
     """Tokenize examples as TRL's trainers do, in memory. A record that cannot be trained on rightly is refused.
 
@@ -173,6 +181,7 @@ def tokenize(
         max_length: The most tokens in an example, for `cut_turns`.
         cut_turns: What to keep of a longer conversation: whole exchanges from one end, with ``"keep_start"`` or
             ``"keep_end"``, or all of them in several examples, with ``"split"``.
+        rename: New names for keys, or for roles, such as ``{"problem": "instruction", "solution": "output"}``.
 
     Returns:
         A table for ``TokenStore.from_arrow`` or ``datasets.Dataset``.
@@ -189,7 +198,7 @@ def tokenize(
     )
     rest = _records(examples)
     sample = list(islice(rest, SAMPLE_ROWS))
-    records, convert = chain(sample, rest), RecordTokenizer(how, sample)
+    records, convert = chain(sample, rest), RecordTokenizer(how, sample, rename)
     tables = [convert([], 0)]
     with rare_collections():
         while batch := list(islice(records, _BATCH_ROWS)):
@@ -213,8 +222,10 @@ class RecordTokenizer:
         sample: The first records, which tell the layout.
     """
 
-    def __init__(self, how: Tokenizing, sample: Sequence[Example]) -> None:
-        shape = detect_text(list(map(dict, sample)), how, "the data")
+    def __init__(
+        self, how: Tokenizing, sample: Sequence[Example], rename: Mapping[str, str] | None = None
+    ) -> None:
+        shape = detect_text(list(map(dict, sample)), how, "the data", rename)
         if shape is None:
             raise InputError("the examples are tokenized already. Pass them to TokenStore as they are.")
         self._shape, self._notes = shape, Notes()

@@ -93,9 +93,13 @@ def cut_turns(
         kept = [messages[number] for number in numbers]
         return all(len(own.text) <= max_length for own in documents(kept, template, whole_chats))
 
+    system, exchanges = divide(messages)
+    if system and {"user", "assistant"} <= {message["role"] for message in messages}:
+        empty_exchange = [{"role": "user", "content": ""}, {"role": "assistant", "content": ""}]
+        if len(render([*messages[: len(system)], *empty_exchange], template).text) > max_length:
+            raise InputError("the system messages leave no room for an exchange.", "CHAT-3")
     if fits(list(range(len(messages)))):
         return [list(range(len(messages)))]
-    system, exchanges = divide(messages)
     if mode == "keep_end":
         exchanges.reverse()
 

@@ -116,7 +116,7 @@ def test_training_data_from_several_places_needs_no_choice(tmp_path):
     assert tokens([tmp_path / "test" / name for name in names]) == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("ending", [".incomplete", ".part", "._COPYING_", ".xz", ".zip"])
+@pytest.mark.parametrize("ending", [".incomplete", ".part", "._COPYING_", ".7z", ".zip"])
 def test_the_only_copy_of_a_shard_is_not_passed_over(tmp_path, ending):
     make(tmp_path, "a.jsonl", f"b.jsonl{ending}", f"notes{ending}")
     with pytest.raises(InputError, match=f"b.jsonl{ending} is .*name the other files with a glob"):

@@ -153,15 +153,17 @@ def test_a_cut_or_changed_compressed_file(tmp_path):
         ("a.csv", b'id,text\n1,a\n2,"open\n3,b\n', "line 3: its quotes do not pair up"),
         ("a.csv", b"id,text\n1,caf\xe9\n", "line 2: it is not UTF-8"),
         ("a.csv", b"text,text\na,b\n", "names a column twice"),
-        ("a.csv", b"id;text|x\n1;a|b\n", r"The columns present are: 'id', 'text\|x'"),
+        ("a.csv", b"id;text|x\n1;a|b\n", r"records are: 'id', 'text\|x'"),
         ("a.csv", b"text\na\ntext\nb\n", "line 3: it repeats the header"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 3: a comma or a ] is missing"),
         ("a.json", b'[{"text": "a"},\n7]', "line 2: it is not a JSON object"),
-        ("a.json", b'{"data": [{"text": "a"}]}', "The columns present are: 'data'"),
+        ("a.json", b'{"data": [{"text": "a"}]}', "the entries of 'data'"),
         ("a.json", b"[" * 100_000, "nests deeper than the limit of 64"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
-        ("a.txt", b"some text\n", "format of .* is unknown"),
-        ("a.jsonl.bz2", b"BZh91AY", "Unpack it first"),
+        ("a.md", b"some text\n", "format of .* is unknown. If it is plain text, name it .txt"),
+        ("a.jsonl.zip", b"PK\x03\x04", "Unpack it first"),
+        ("a.csv.gz", gzip.compress(b"0,5,a,in.jsonl,1\n"), r"lists the documents of .*a\.npy"),
+        ("a.jsonl", b'[{"speaker": "a", "text": "b"}]\n' * 2, "line 1: .* --rename OLD=role"),
         ("a.bin", b"\1\0", "a.idx is missing"),
     ],
 )
@@ -188,10 +190,58 @@ def test_unclear_paths(tmp_path):
 def test_names_and_data_print_as_text(tmp_path, cli):
     write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1], "[red]\x1b[2J": 0}])
     (tmp_path / "[bold]\x1b[31m.txt").touch()
+    (tmp_path / "b\nError: forged").touch()
     result = cli("pack", tmp_path, "--max-length", 4, "--output", tmp_path / "[/x].parquet")
     assert "\x1b" not in result.out
     for shown in ("[red]\\x1b[2J", "[bold]\\x1b[31m.txt", "[/x].parquet"):
         assert shown in result.out
+    assert "b\\nError: forged" in result.out
+    (tmp_path / "c\nError: forged.jsonl").write_text("{")
+    assert cli("stats", tmp_path, "--max-length", 4).err.count("\nError:") == 1
+
+
+TABLE_WRITERS = {
+    "a.jsonl": write_jsonl,
+    "a.parquet": lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path),
+    "a.arrow": lambda path, rows: files.write_stream(path, pa.Table.from_pylist(rows)),
+}
+
+
+@pytest.mark.parametrize("name", TABLE_WRITERS)
+def test_a_mask_of_floats_is_a_mask(tmp_path, name):
+    row = {
+        "input_ids": [5, 6, 7, 0],
+        "completion_mask": [0.0, 1.0, 1.0, 0.0],
+        "attention_mask": [1.0, 1.0, 1.0, 0.0],
+    }
+    TABLE_WRITERS[name](tmp_path / name, [row])
+    assert fast.SFTCollator(0).gather(data.read(tmp_path), [0])["labels"].tolist() == [[-100, 6, 7]]
+    TABLE_WRITERS[name](tmp_path / name, [row | {"completion_mask": [0.0, 0.5, 1.0, 0.0]}])
+    with pytest.raises(InputError, match="position 1 of its 'completion_mask' is 0.5"):
+        data.read(tmp_path)
+
+
+@pytest.mark.parametrize("name", TABLE_WRITERS)
+def test_tokenized_rows_are_renamed_too(tmp_path, cli, name):
+    row = {"tokens": [5, 6, 7], "loss_mask": [0, 0, 1], "labels": [1, 1, 1], "input_ids": [9], "id": 1}
+    TABLE_WRITERS[name](tmp_path / name, [row] * 3)
+    rename = {"tokens": "input_ids", "loss_mask": "completion_mask", "labels": "other"}
+    with pytest.warns(BatchSpecWarning, match="Columns left out: .*'input_ids'") as warned:
+        store = data.read(tmp_path / name, rename=rename, columns=["completion_mask"])
+    assert "'tokens'" not in str(warned[0].message)
+    assert store[2] == {"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}
+
+    del row["labels"], row["input_ids"]
+    TABLE_WRITERS[name](tmp_path / name, [row])
+    arguments = "pack", tmp_path / name, "--max-length", 4, "--output", tmp_path / "out"
+    assert "Write OLD=NEW" in cli(*arguments, "--rename", "tokens").err
+    assert "COLL-20" in cli(*arguments, "--rename", "tokens=input_ids").err
+    assert cli(*arguments, "--rename", "tokens=input_ids", "--rename", "loss_mask=completion_mask").code == 0
+    manifest = data.read_manifest(tmp_path / "out")
+    assert ("completion_mask" in manifest["columns"], manifest["options"]["rename"]["tokens"]) == (
+        True,
+        "input_ids",
+    )
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

@@ -326,3 +326,22 @@ def test_negative_and_compressed_tokens(tmp_path):
     (tmp_path / "b.npy.gz").write_bytes(gzip.compress(b"\1\0"))
     with pytest.raises(InputError, match="Unpack it first"):
         data.read(tmp_path / "b.npy.gz", **BARE)
+
+
+def test_a_missing_shard_of_llmc_is_named(tmp_path):
+    for number, tokens in enumerate([[END, 1], [2, END, 3], [4, END, 5]], 8):
+        files.write_llmc(tmp_path / f"train_{number:03}.bin", tokens)
+    with pytest.warns(BatchSpecWarning, match="the first 1 tokens"):  # It is left out on purpose.
+        data.read([tmp_path / "train_008.bin", tmp_path / "train_010.bin"], separator_id=END)
+    (tmp_path / "train_009.bin").unlink()
+    with pytest.raises(InputError, match="train_009.bin is missing between .*train_008.bin and"):
+        data.read(tmp_path, separator_id=END)
+
+
+def test_an_index_that_gpt_neox_merged_has_a_document_for_each_sequence(tmp_path):
+    index, tokens = files.megatron([[1, 2, 3], [4, 5]])
+    boundaries = 26  # Where the header counts them. Only the first, 0, is left.
+    index = index[:boundaries] + (1).to_bytes(8, "little") + index[boundaries + 8 : -16]
+    (tmp_path / "a.idx").write_bytes(index)
+    (tmp_path / "a.bin").write_bytes(tokens)
+    assert [example["input_ids"] for example in data.read(tmp_path)] == [[1], [2, 3], [4], [5]]

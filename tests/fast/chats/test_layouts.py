@@ -205,7 +205,7 @@ def test_the_start_and_the_end_token_are_never_doubled(rule, text, expected):
     [
         ({"messages": [{"role": "narrator", "content": "Hi"}]}, "unknown role 'narrator'. Use one of system"),
         ({"title": "Hi"}, r"no known layout \(it has: 'title'\). Give it 'text'"),
-        ({"messages": [{"role": "user", "text": "Hi"}]}, "'role' and a 'content'"),
+        ({"messages": [{"role": "user", "said": "Hi"}]}, "'role' and a 'content'"),
         ({"messages": chat("Hi", 5)}, "content is 5"),
         ({"messages": [*chat("Hi"), OTHER | {"weight": 0.5}]}, "weight 0.5. Use 0 or 1"),
         ({"conversations": [{"from": "function_call", "value": "move()"}]}, "not JSON"),

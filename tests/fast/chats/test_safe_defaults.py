@@ -72,7 +72,7 @@ BROKEN = [
         "--no-assistant-only-loss",
     ),
     ("qwen2_5", after_hi(answer(), loss_mask=[0, 0]), "its 'loss_mask' seems to say what to train on"),
-    ("qwen2_5", after_hi(answer(), sample_weight=0), "rename it to 'example_weight'"),
+    ("qwen2_5", after_hi(answer(), sample_weight=0), "--rename sample_weight=example_weight"),
     ("qwen2_5", after_hi(answer(None)), "null content and no tool call, which would teach the model to stop"),
     ("qwen2_5", after_hi(answer(None, tool_calls=[])), "null content"),
     ("qwen2_5", after_hi(answer([])), "null content"),
@@ -291,7 +291,7 @@ def test_an_unknown_mask_or_weight_in_another_place_is_refused(tmp_path):
     ]
     with pytest.raises(InputError, match="COLL-20: the column 'loss_mask'"):
         data.read(paths)
-    with pytest.raises(InputError, match="'loss_weight'.*'example_weight'"):
+    with pytest.raises(InputError, match="--rename loss_weight=example_weight"):
         data.read(write_jsonl(tmp_path / "a.jsonl", [IDS | {"loss_weight": 0.5}]))
 
 

@@ -201,7 +201,8 @@ class Job:
 def describe_reading(reading: ReadOptions) -> JsonObject:
     """The options of reading, for a manifest."""
     tokenizing = vars(reading.tokenizing) if reading.tokenizing else {}
-    optional = {name: getattr(reading, name) for name in ("separator_id", "token_type", "split")}
+    names = "rename", "sample_by", "separator_id", "token_type", "split"
+    optional = {name: getattr(reading, name) for name in names}
     given = {name: value for name, value in optional.items() if value is not None}
     return {**tokenizing, **given, "skip_bad_rows": reading.skip_bad_rows}
 

@@ -1,6 +1,6 @@
 """The one reader: any input becomes memory-mapped Arrow tables of tokens."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -13,10 +13,11 @@ import pyarrow as pa
 from batchspec.data.engines import Advance, Engine
 from batchspec.data.readers.detection import detect_shape
 from batchspec.data.readers.formats import PART_BYTES, split
+from batchspec.data.readers.formats.plain import check_sample_by, sampled_by
 from batchspec.data.readers.origins import SavedOrigins
 from batchspec.data.readers.schemas import conform, widest_schema
-from batchspec.data.readers.shapes import PADDING_MASK, Tokenized
-from batchspec.data.readers.source import FileSource
+from batchspec.data.readers.shapes import Tokenized
+from batchspec.data.readers.source import FileSource, SampleBy
 from batchspec.data.readers.spool import SHOWN_FAULTS, CorpusPart, Spool, count_rows
 from batchspec.data.readers.texts import Text
 from batchspec.data.readers.tokens.documents import check_token_options, find_documents
@@ -48,6 +49,8 @@ class ReadOptions:
     """How to get tokens from the rows of a file.
 
     Attributes:
+        rename: The user's new names for keys.
+        sample_by: Of plain text, what one document is.
         separator_id: The token between the documents of a token file that has no index.
         token_type: The type of the tokens in a file that does not state it.
         split: The split to read, of inputs that have several.
@@ -57,6 +60,8 @@ class ReadOptions:
     """
 
     tokenizing: Tokenizing | None = None
+    rename: Mapping[str, str] | None = None
+    sample_by: SampleBy | None = None
     columns: Sequence[str] | None = None
     skip_bad_rows: bool = False
     separator_id: int | None = None
@@ -121,11 +126,14 @@ def read_corpora(
     check_token_options(
         [source for group in groups for source in group], options.separator_id, options.token_type
     )
+    check_sample_by([source for group in groups for source in group], options.sample_by)
     corpora = []
     for number, sources in enumerate(groups):
         spools = folder / f"corpus-{number}"
         spools.mkdir()
-        corpora.append(_read_corpus(sources, options, spools, engine, progress))
+        corpora.append(
+            _read_corpus(sampled_by(sources, options.sample_by), options, spools, engine, progress)
+        )
     return corpora
 
 
@@ -141,7 +149,7 @@ def _read_corpus(
         token_type=options.token_type,
         head=options.head,
     )
-    shape = detect_shape(sources, options.tokenizing, options.columns, options.skip_bad_rows)
+    shape = detect_shape(sources, options.tokenizing, options.columns, options.skip_bad_rows, options.rename)
     check_masks_of_token_files(sources, options)
     size = sum(source.size for source in sources)
     pieces = _bundle([piece for source in sources for piece in split(source)])
@@ -198,7 +206,7 @@ def settle_columns(
     if isinstance(shape, Text):
         schema = _only(schema, set(schema.names).difference(shape.needless(notes)))
     else:
-        used = {*schema.names, PADDING_MASK}
+        used = shape.used_keys(schema.names)
     return schema, [name for name in seen if name not in used]
 
 

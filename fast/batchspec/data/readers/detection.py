@@ -1,6 +1,6 @@
 """Telling the shape of a corpus from its first rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from batchspec.data.readers.formats import read_blocks
 from batchspec.data.readers.formats.tokens import MASK
@@ -23,6 +23,7 @@ def detect_shape(
     tokenizing: Tokenizing | None,
     columns: Sequence[str] | None,
     skip_bad_rows: bool,
+    rename: Mapping[str, str] | None,
 ) -> Tokenized | Text:
     """The shape of the first source that has rows."""
     for source in sources:
@@ -34,8 +35,8 @@ def detect_shape(
             f"{where} holds a whole table as one object, as pandas writes it by default. "
             'Write it with to_json(orient="records", lines=True), or as Parquet.'
         )
-    text = None if tokenizing is None else detect_text(sample, tokenizing, where)
-    shape = text or detect_tokenized(sample, columns, where)
+    text = None if tokenizing is None else detect_text(sample, tokenizing, where, rename)
+    shape = text or detect_tokenized(sample, columns, where, rename)
     if sample and columns is not None and (text or "input_ids" not in shape.schema.names):
         raise OptionError(
             f"--column (columns, in Python) is for rows that have 'input_ids', and {where} holds "

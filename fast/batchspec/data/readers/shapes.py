@@ -1,8 +1,9 @@
 """Telling what the rows hold, and checking rows that are tokenized already."""
 
 import reprlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ import pyarrow as pa
 from batchspec.fast.core.arrow import is_list, is_number, list_offsets, to_numpy
 from batchspec.fast.core.masks import find_mask
 from batchspec.fast.core.notes import Notes
-from batchspec.fast.core.records import BadRow, Record
-from batchspec.spec import InputError, faults
+from batchspec.fast.core.records import BadRow, Record, renamed
+from batchspec.spec import InputError, OptionError, faults
 from batchspec.spec.columns import (
     BITS,
     COLUMNS,
@@ -45,22 +46,36 @@ class Tokenized:
         forbidden: Columns that would change the meaning of a row, and that the first rows lack.
         drops_mask: Whether a row's ``attention_mask`` only tells its padding, and is not kept.
         seen: The columns of the first rows.
+        rename: The user's new names for the file's columns. The other attributes have the new ones.
     """
 
     schema: pa.Schema
     forbidden: tuple[str, ...]
     drops_mask: bool = False
     seen: tuple[str, ...] = ()
+    rename: dict[str, str] = field(default_factory=dict)
 
     @property
     def expected(self) -> pa.Schema:
         """Every column that is looked at."""
         others = [*self.forbidden, PADDING_MASK] if self.drops_mask else self.forbidden
-        return pa.schema([*self.schema, *((name, pa.list_(pa.int32())) for name in others)])
+        kinds = dict(zip(self.schema.names, self.schema.types)) | dict.fromkeys(others, pa.list_(pa.int32()))
+        return pa.schema(kinds | {old: kinds[new] for old, new in self.rename.items() if new in kinds})
+
+    def used_keys(self, kept: Sequence[str]) -> set[str]:
+        """The columns that are `kept`, or that tell the padding, under the names that the files have."""
+        names = {*kept, PADDING_MASK}
+        return (names - {*self.rename, *self.rename.values()}) | {
+            old for old, new in self.rename.items() if new in names
+        }
 
     def accept(self, table: pa.Table) -> pa.Table | None:
         """The columns to keep, if every row is sound. Otherwise `check` must find the faults."""
         names = self.schema.names
+        if self.rename:
+            table = table.rename_columns([self.rename.get(name, name) for name in table.column_names])
+        if any(table.column_names.count(name) > 1 for name in (*self.forbidden, PADDING_MASK)):
+            return None
         if any(table.column_names.count(name) != 1 for name in names):
             return None
         if any(table[name].null_count < len(table) for name in self.forbidden if name in table.column_names):
@@ -79,7 +94,8 @@ class Tokenized:
 
     def refuse_masks(self, table: Callable[[], pa.Table], left_out: list[str]) -> None:
         """COLL-20, once all the rows are read. Of a column that the first rows lack, only the name is known."""
-        masks = [name for name in left_out if name not in self.seen and named_as_mask(name)]
+        late = [self.rename.get(name, name) for name in left_out]
+        masks = [name for name in late if name not in self.seen and named_as_mask(name)]
         if set(self.schema.names).difference(COLUMNS) and (name := find_mask(table(), COLUMNS)):
             masks.append(name)
         if masks:
@@ -87,6 +103,7 @@ class Tokenized:
 
     def check(self, record: Record, place: str) -> Record:
         """The columns to keep of one row. Raises `BadRow`."""
+        record = renamed(record, self.rename)
         for name in self.forbidden:
             if record.get(name) is not None:
                 raise BadRow(f"it has {name!r}, which the first rows lack")
@@ -113,20 +130,20 @@ class Tokenized:
     def convert(self, rows: list[Record], notes: Notes) -> pa.Table:
         """Checked rows as a table, in wider types where their values need them."""
         columns = {}
-        for field in self.schema:
-            lists = [row[field.name] for row in rows]
-            if not describe_column(field.name).is_list:
-                columns[field.name] = pa.array(lists, field.type)
+        for name, kind in zip(self.schema.names, self.schema.types):
+            lists, column = [row[name] for row in rows], describe_column(name)
+            if not column.is_list:
+                columns[name] = pa.array(lists, kind)
                 continue
             found = {type(value) for values in lists for value in values}
-            if bool in found:
+            if column.values == BITS and found - {int}:
+                lists, found = [list(map(int, values)) for values in lists], {int}
+            elif bool in found:
                 lists = [[value + 0 for value in values] for values in lists]
             try:
-                columns[field.name] = pa.array(
-                    lists, pa.list_(pa.float64()) if float in found else field.type
-                )
+                columns[name] = pa.array(lists, pa.list_(pa.float64()) if float in found else kind)
             except (pa.ArrowInvalid, OverflowError):
-                columns[field.name] = pa.array(lists, pa.list_(pa.int64()))
+                columns[name] = pa.array(lists, pa.list_(pa.int64()))
         return pa.table(columns)
 
 
@@ -145,7 +162,7 @@ def _without_padding(row: Record) -> Record:
     """COLL-9."""
     mask = row[PADDING_MASK]
     start = mask.index(1) if 1 in mask else 0
-    real = slice(start, start + sum(mask))
+    real = slice(start, start + mask.count(1))
     if 0 in mask[real]:
         raise BadRow("its 'attention_mask' has a 0 between 1s")
     return {
@@ -211,7 +228,7 @@ def _check_values(column: Column, values: list[Any]) -> None:
         elif type(value) is bool:
             sound = allowed == BITS or allowed.floats
         else:
-            sound = type(value) is float and allowed.floats
+            sound = type(value) is float and (allowed.floats or (allowed == BITS and value in (0, 1)))
         if not sound:
             shown = "null" if value is None else reprlib.repr(value)
             raise BadRow(f"position {position} of its {column.name!r} is {shown}, not {allowed.called}")
@@ -220,6 +237,18 @@ def _check_values(column: Column, values: list[Any]) -> None:
 def named_as_mask(name: str) -> bool:
     """Whether a column of this name would look like a mask of targets, if it held a 0."""
     return looks_like_mask(str(name), (0, 1), per_token=False)
+
+
+def check_rename(rename: object) -> dict[str, str]:
+    names = {} if rename is None else rename
+    if not isinstance(names, Mapping) or not all(
+        isinstance(own, str) and own for own in (*names, *names.values())
+    ):
+        raise OptionError(
+            f"rename is {reprlib.repr(rename)}. Give each old name its new one, as in {{'body': 'text'}}, or with "
+            "--rename body=text."
+        )
+    return dict(names)
 
 
 def keys_of(sample: Sequence[Record]) -> list[str]:
@@ -232,11 +261,22 @@ def filled_keys(sample: Sequence[Record]) -> set[str]:
     return {key for record in sample for key, value in record.items() if value is not None}
 
 
-def detect_tokenized(sample: Sequence[Record], columns: Sequence[str] | None, where: str) -> Tokenized:
-    """The shape of tokenized rows, from the first few.
+def detect_tokenized(
+    sample: Sequence[Record],
+    columns: Sequence[str] | None,
+    where: str,
+    rename: Mapping[str, str] | None = None,
+) -> Tokenized:
+    """The shape of tokenized rows, from the first few."""
+    rename, rows = check_rename(rename), []
+    for record in sample:
+        with suppress(BadRow):  # It is reported when its turn comes.
+            rows.append(renamed(record, rename))
+    return replace(_detect(rows or sample, columns, where), rename=rename)
 
-    Without `columns`, a column is kept if it has a known name, or one number for each token in all those rows.
-    """
+
+def _detect(sample: Sequence[Record], columns: Sequence[str] | None, where: str) -> Tokenized:
+    """Without `columns`, a column is kept if it has a known name, or one number for each token in most rows."""
     present, filled = keys_of(sample), filled_keys(sample)
     seen = tuple(present)
     for name in ("input_ids", "prompt_ids"):
@@ -260,12 +300,11 @@ def detect_tokenized(sample: Sequence[Record], columns: Sequence[str] | None, wh
         )
     for name in ("input_ids", *(columns or ())) if sample else ():
         if name not in present:
-            textual = any(isinstance(value, str | list) for value in sample[0].values())
-            hint = (
-                "To tokenize text, pass --tokenizer."
-                if name == "input_ids" and textual
-                else "Check the name."
-            )
+            hint = "Check the name."
+            if name == "input_ids":
+                hint = (
+                    "To tokenize text, pass --tokenizer. If one holds token ids, pass --rename OLD=input_ids."
+                )
             raise InputError(
                 f"{where} has no column {name!r}. The columns present are: "
                 f"{', '.join(map(repr, present)) or 'none'}. {hint}",
@@ -291,8 +330,8 @@ def _refuse_unapplied(sample: Sequence[Record], where: str) -> None:
     for name in OTHER_WEIGHTS:
         if any(isinstance(record.get(name), int | float) and record[name] != 1 for record in sample):
             raise InputError(
-                f"{where} has the column {name!r}, which is not applied. To scale each row's loss, rename it to "
-                f"{WEIGHT!r}. To leave it out, name the other columns with --column (columns, in Python).",
+                f"{where} has the column {name!r}, which is not applied. To scale each row's loss, pass --rename "
+                f"{name}={WEIGHT}. To leave it out, name the other columns with --column (columns, in Python).",
                 "COLL-19",
             )
 

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from batchspec.data.readers.tokens.layouts import TokenLayout, map_array, side_files
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.storage.stamps import Stamp
 from batchspec.spec.shapes import JsonObject
+
+SampleBy = Literal["document", "paragraph", "line"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class FileSource:
         stop: Where this part ends; None at the end of the file.
         documents: Of a token file, where its documents lie, once they have been found.
         stamps: Its files, as they were when they were first read.
+        sample_by: Of plain text, what one document is.
     """
 
     path: Path
@@ -50,6 +54,7 @@ class FileSource:
     stop: int | None = None
     documents: TokenDocuments | None = None
     stamps: tuple[Stamp, ...] = ()
+    sample_by: SampleBy = "document"
 
     @property
     def files(self) -> list[Path]:

@@ -144,7 +144,7 @@ class Spool:
     def _as_it_is(self, source: FileSource, log: OriginLog) -> CorpusPart | None:
         """The source itself, if it can be mapped and has no bad row."""
         is_copied = self.wanted is not None or (self.joins_files and len(self.sources) > 1)
-        if is_copied or source.format not in ("arrow", "megatron", "tokens"):
+        if is_copied or self.shape.rename or source.format not in ("arrow", "megatron", "tokens"):
             return None
         schema, rows = None, 0
         for _, block in blocks_for(self.shape, [source]):

@@ -1,13 +1,17 @@
 """Reading text files as UTF-8, whatever their compression, encoding and line ends."""
 
+import bz2
 import codecs
 import gzip
 import io
 import json
+import lzma
+import re
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,16 +21,22 @@ from batchspec.data.readers.source import FileSource
 _CHUNK_BYTES = 2**23
 _FIRST_CHUNK_BYTES = 2**16  # Telling a file's format and shape reads only this much.
 _UTF8 = ("utf-8", "utf-8-sig")
-_GZIP = b"\x1f\x8b"
-_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # A frame, and the skippable one that pzstd begins with.
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": lambda file: pa.input_stream(
+        file, "zstd"
+    ),  # The second is pzstd's.
+    rb"\x04\x22\x4d\x18": lambda file: pa.input_stream(file, "lz4"),
+}
+"""The library's call for a file that begins in this way. Names are not asked: a pipe has none."""
 
 
 def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
-    head = file.peek(4)
-    if head.startswith(_GZIP):
-        return io.BufferedReader(gzip.GzipFile(fileobj=file))
-    if head.startswith(_ZSTD):
-        return io.BufferedReader(pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd"))
+    for magic, unpack in _UNPACKERS.items():
+        if re.match(magic, file.peek(10)):
+            return io.BufferedReader(unpack(file))
     return file
 
 
@@ -38,7 +48,7 @@ def _encoding(stream: io.BufferedReader) -> str:
 def is_plain(path: Path) -> bool:
     """Whether the file is uncompressed UTF-8."""
     with path.open("rb") as file:
-        return not file.peek(4).startswith((_GZIP, *_ZSTD)) and _encoding(file) in _UTF8
+        return not any(re.match(magic, file.peek(10)) for magic in _UNPACKERS) and _encoding(file) in _UTF8
 
 
 def read_chunks(source: FileSource) -> Generator[tuple[bytes, int]]:

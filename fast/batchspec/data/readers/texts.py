@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,23 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from batchspec.data.readers.hints import find_rename, unknown_keys
 from batchspec.data.readers.shapes import (
     GROUP,
     OTHER_WEIGHTS,
     WEIGHT,
     check_number,
+    check_rename,
     filled_keys,
     keys_of,
     named_as_mask,
 )
 from batchspec.fast.chats.encoding import EncodedText, Encoder, Tokenizing
-from batchspec.fast.chats.layouts import KEYS, KNOWN, ParsedRecord, Row, UnknownLayout, read_example
-from batchspec.fast.chats.messages import MEDIA
+from batchspec.fast.chats.layouts import KEYS, ParsedRecord, Row, UnknownLayout, read_example
+from batchspec.fast.chats.limits import characters_in
+from batchspec.fast.chats.messages import INSIDE_MESSAGES, MEDIA, is_message
 from batchspec.fast.chats.rendering import RenderedRecord
 from batchspec.fast.core.arrow import from_numpy, list_array, numpy_type
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.fast.core.notes import DIVIDED, Notes
-from batchspec.fast.core.records import BadRow, Record
+from batchspec.fast.core.records import BadRow, Record, renamed
 from batchspec.spec import InputError, OptionError
 from batchspec.spec.columns import IGNORE, TARGET_COLUMNS
 from batchspec.spec.preferences import PAIR_IDS, PAIRED, UNPAIRED
@@ -55,6 +58,8 @@ class TextRow(NamedTuple):
 
     @property
     def characters(self) -> int:
+        if not self.rendered.is_whole:
+            return characters_in(self.rendered.parsed.first)
         return sum(len(rendering.text) for rendering in self.rendered.renderings)
 
 
@@ -66,7 +71,7 @@ class Text:
         kind: That of the first rows.
         mask: The column that says which tokens of a document are targets, if in the first rows they are not all.
         numbers: The columns with a number for each row that are passed on.
-        spellings: Of keys that the first rows spell otherwise, as a table's header may, the usual spelling.
+        rename: The user's new names, and the usual spelling of keys that a table's header spells otherwise.
         watched: The columns that are not applied, and may make a row a broken one.
         may_divide: Whether a row may become several documents of one ``prefix_group``.
     """
@@ -75,14 +80,14 @@ class Text:
     kind: str
     mask: str | None
     numbers: tuple[str, ...]
-    spellings: dict[str, str]
+    rename: dict[str, str]
     watched: tuple[str, ...] = ()
     may_divide: bool = False
 
     @property
     def keys(self) -> tuple[str, ...]:
         """Every column that is looked at."""
-        return (*KEYS, *_NUMBERS[self.kind], *self.spellings, *self.watched, self.how.text_column or "text")
+        return (*KEYS, *_NUMBERS[self.kind], *self.rename, *self.watched, self.how.text_column or "text")
 
     @property
     def schema(self) -> pa.Schema:
@@ -113,11 +118,22 @@ class Text:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_encoder"}
 
+    @cached_property
+    def _renames(self) -> tuple[dict[str, str], dict[str, str]]:
+        """For a record's own keys, and inside its messages. The new name tells which is meant."""
+        inside = {old: new for old, new in self.rename.items() if new in INSIDE_MESSAGES}
+        return {old: new for old, new in self.rename.items() if old not in inside or new in KEYS}, inside
+
     def read(self, record: Record) -> tuple[ParsedRecord, Row]:
-        if self.spellings:
-            record = {self.spellings.get(key, key): value for key, value in record.items()}
-        row = Row(record)
+        outside, inside = self._renames
+        row = Row(renamed(record, outside), inside)
         return read_example(row, self._has_template, self.how.text_column), row
+
+    def used_keys(self, record: Record, row: Row) -> set[str]:
+        """What the row used, under the names that the record has."""
+        taken = {old: new for old, new in self._renames[0].items() if old in record and new in row.used}
+        replaced = {new for old, new in taken.items() if record[old] is not None and new in record}
+        return (row.used - replaced) | taken.keys()
 
     def check(self, record: Record, place: str) -> TextRow:
         """What `convert` needs of a row. Raises `BadRow`."""
@@ -130,10 +146,14 @@ class Text:
         for name in _NUMBERS[self.kind]:
             if name not in self.numbers and row.find(name):
                 raise BadRow(f"it has {name!r}, which the first rows lack")
-        used = row.used | {key for key, usual in self.spellings.items() if usual in row.used}
-        for name in record.keys() - used if self.how.text_column is None else ():
-            _check_left_out(name, record[name], example)
-        return TextRow(self._encoder.render(example, place), numbers, used)
+        if self.how.text_column is None:
+            if not example.is_chat and is_message(row.record):
+                raise BadRow(
+                    f"it is one message. Write each conversation as one list of messages. {_ONE_COLUMN}"
+                )
+            for name in row.record.keys() - row.used:
+                _check_left_out(name, row.record[name], example)
+        return TextRow(self._encoder.render(example, place), numbers, self.used_keys(record, row))
 
     def convert(self, rows: Sequence[TextRow], notes: Notes, counts: list[int] | None = None) -> pa.Table:
         """Checked rows as a table. It has a mask if they need one, even if the first rows did not.
@@ -151,7 +171,7 @@ class Text:
                 continue
             if mask is None and not all(text.targets.all() for text in texts):
                 mask = "assistant_masks"
-            if len(rendered.renderings) > 1:
+            if encoded.is_divided:
                 notes.add(DIVIDED, rendered.place)
             numbers = ({GROUP: _group_of(row)} if self.may_divide else {}) | row.numbers
             examples += [{"input_ids": text.ids, "mask": text.targets} | numbers for text in texts]
@@ -188,12 +208,15 @@ def _check_left_out(name: str, value: object, example: ParsedRecord) -> None:
     is_weight = name in OTHER_WEIGHTS or (name == "weight" and has_roles)
     if is_weight and isinstance(value, int | float) and value != 1 and example.kind == "document":
         raise BadRow(
-            f"its {name!r} is not applied. To scale its loss, rename it to {WEIGHT!r}. {_ONE_COLUMN}"
+            f"its {name!r} is not applied. To scale its loss, pass --rename {name}={WEIGHT}. {_ONE_COLUMN}"
         )
     if not isinstance(value, list) or (has_roles and name in TARGET_COLUMNS):
         return
     numbers = (own for own in value if isinstance(own, int | float))
-    if (name == "labels" and IGNORE in value) or (named_as_mask(name) and 0 in numbers):
+    is_mask = named_as_mask(name) or (
+        name == "label" and example.is_chat
+    )  # ERNIE's has a 0 or 1 for each answer.
+    if (name == "labels" and IGNORE in value) or (is_mask and 0 in numbers):
         raise BadRow(
             f"its {name!r} seems to say what to train on, but is not applied to text. Write 'weight': 0 on the "
             f"answers that are no targets, or read its input_ids without a tokenizer. {_ONE_COLUMN}"
@@ -223,13 +246,16 @@ def _mask_of(example: ParsedRecord, how: Tokenizing) -> str | None:
     return "assistant_masks" if example.is_chat and how.assistant_only_loss else None
 
 
-def detect_text(sample: Sequence[Record], how: Tokenizing, where: str) -> Text | None:
+def detect_text(
+    sample: Sequence[Record], how: Tokenizing, where: str, rename: Mapping[str, str] | None = None
+) -> Text | None:
     """The shape of rows that need tokenizing, from the first few. None if they are tokenized already."""
-    filled = filled_keys(sample)
-    usual = {key: key.strip().lower().replace(" ", "_") for key in sorted(filled) if key != how.text_column}
-    wanted = {*KEYS, WEIGHT, *PAIRED.numbers, how.text_column} - filled
-    spellings = {key: name for key, name in usual.items() if name in wanted}
-    reader = Text(how, "document", None, (), spellings)
+    given, filled = check_rename(rename), filled_keys(sample)
+    others = sorted(filled - {how.text_column, *given})
+    usual = {key: key.strip().lower().replace(" ", "_") for key in others}
+    wanted = {*KEYS, WEIGHT, *PAIRED.numbers, how.text_column} - filled - set(given.values())
+    names = {key: name for key, name in usual.items() if name in wanted} | given
+    reader, present = Text(how, "document", None, (), names), {names.get(key, key) for key in filled}
 
     examples, is_known = [], not sample
     for record in sample:
@@ -238,29 +264,45 @@ def detect_text(sample: Sequence[Record], how: Tokenizing, where: str) -> Text |
             is_known = True
         except BadRow as fault:  # It is reported when its turn comes.
             is_known |= not isinstance(fault, UnknownLayout)
-    is_tokenized = how.text_column is None and bool(filled & {"input_ids", "prompt_ids"})
-    if is_tokenized and not filled & {"text", "messages", "completion", "chosen"}:
+    is_tokenized = how.text_column is None and bool(present & {"input_ids", "prompt_ids"})
+    if is_tokenized and not (is_known and present & {"text", "messages", "completion", "chosen"}):
         return None
-    if not is_known:
-        if is_tokenized:
-            return None
+    if not is_known and how.text_column is not None:
         raise InputError(
-            f"{where} has no column {how.text_column or 'text'!r}. The columns present are: "
-            f"{', '.join(map(repr, keys_of(sample))) or 'none'}. Name the one to tokenize with --text-column, "
-            f"or provide {KNOWN}. In a table, the header must be the first line."
+            f"{where} has no column {how.text_column!r}. The columns present are: "
+            f"{', '.join(map(repr, keys_of(sample))) or 'none'}. Correct --text-column, or leave it out."
         )
+    if sample and not examples:
+        hint = None if given or how.text_column else _find_hint(sample, how, names)
+        if hint or not is_known:
+            raise unknown_keys(where, sample, hint)
     _check_tokenizer(how, examples)
 
     [(kind, _)] = Counter(example.kind for example in examples).most_common(1) or [("document", 0)]
     masks = {_mask_of(example, how) for example in examples}
     mask = next((name for name in ("assistant_masks", "completion_mask") if name in masks), None)
-    present = {spellings.get(key, key) for key in filled}
     numbers = tuple(name for name in _NUMBERS[kind] if name in present)
-    watched = ("labels", "loss_mask", "weight", *OTHER_WEIGHTS, *filter(named_as_mask, keys_of(sample)))
+    watched = (
+        "role",
+        "labels",
+        "loss_mask",
+        "weight",
+        *OTHER_WEIGHTS,
+        *filter(named_as_mask, keys_of(sample)),
+    )
     if any(example.is_chat or example.sides for example in examples):  # Pictures take long to read.
         watched += MEDIA
     may_divide = kind == "document" and not how.whole_chats and any(example.is_chat for example in examples)
-    return Text(how, kind, mask, numbers, spellings, watched, may_divide)
+    return Text(how, kind, mask, numbers, names, watched, may_divide)
+
+
+def _find_hint(sample: Sequence[Record], how: Tokenizing, spellings: dict[str, str]) -> dict[str, str] | None:
+    def read(record: Record, rename: Mapping[str, str]) -> tuple[ParsedRecord, set[str]]:
+        reader = Text(how, "document", None, (), spellings | dict(rename))
+        example, row = reader.read(record)
+        return example, reader.used_keys(record, row) | {WEIGHT}
+
+    return find_rename(sample, read, bool(how.template()))
 
 
 def _check_tokenizer(how: Tokenizing, examples: Sequence[ParsedRecord]) -> None:

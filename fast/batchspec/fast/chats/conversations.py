@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
+from batchspec.fast.chats.limits import check_renderings
 from batchspec.fast.chats.marks import END_THINK, REASONING, THINK, Lost, Message, Span, locate, stands_in
 from batchspec.fast.chats.messages import IS_TARGET, text_of
 from batchspec.fast.chats.targets import Answer, as_marked, find_answers, last_tag
@@ -77,6 +78,7 @@ class Conversation:
         """CHAT-5: each answer once, after the text that the model has when it writes that answer."""
         if self._whole.answers is None or not self._trained or self._is_never_rewritten():
             return [self.whole(keeps_reasoning=True)]
+        check_renderings(len(self._trained), len(self._whole.text))
         documents: list[Rendering] = []
         before = 0
         for number in self._trained:

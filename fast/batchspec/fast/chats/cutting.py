@@ -1,13 +1,14 @@
 """CHAT-3: cutting a conversation between its exchanges."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Literal, NamedTuple, get_args
 
 CutTurns = Literal["keep_start", "keep_end", "split"]
 CUT_TURNS: tuple[str, ...] = get_args(CutTurns)
 _SYSTEM_ROLES = ("system", "developer")
+_CHARACTERS_A_TOKEN = 4  # The first guess. Each trial tells it better.
 
 
 class Cut(NamedTuple):
@@ -24,8 +25,8 @@ class Cut(NamedTuple):
     left_out: list[int]
 
 
-def cut_conversation(roles: Sequence[str], mode: str, fits: Callable[[list[int]], bool]) -> Cut:
-    """Cut a conversation that does not fit. `fits` tells whether some of its messages do."""
+def find_exchanges(roles: Sequence[str]) -> tuple[list[int], list[range]]:
+    """The leading system messages, and the exchanges. What follows the last answer is in neither."""
     system = list(takewhile(lambda number: roles[number] in _SYSTEM_ROLES, range(len(roles))))
     ends = [
         number + 1
@@ -33,27 +34,42 @@ def cut_conversation(roles: Sequence[str], mode: str, fits: Callable[[list[int]]
         if role == "assistant"
         and (number + 1 == len(roles) or roles[number + 1] not in ("assistant", "tool"))
     ]
-    exchanges = list(map(range, [len(system), *ends], ends))
+    return system, list(map(range, [len(system), *ends], ends))
+
+
+def cut_conversation(
+    roles: Sequence[str],
+    sizes: Sequence[int],
+    mode: str,
+    max_length: int,
+    measure: Callable[[list[int]], int | None],
+) -> Cut:
+    """Cut a conversation, with about two trials for each example.
+
+    Args:
+        sizes: About how many characters each message takes. They only tell which trials to begin with.
+        measure: Gives the tokens that some of the messages take, or None if the template refuses them.
+    """
+    system, exchanges = find_exchanges(roles)
     if mode == "keep_end":
         exchanges.reverse()
+    reached = list(accumulate((sum(sizes[own.start : own.stop]) for own in exchanges), initial=0))
+    system_size, room = sum(sizes[: len(system)]), max_length * _CHARACTERS_A_TOKEN
 
     def messages(first: int, count: int) -> list[int]:
         return system + sorted(number for exchange in exchanges[first : first + count] for number in exchange)
 
-    def most_from(first: int) -> int:
-        """It doubles, so that no trial is much longer than an example."""
-        limit, low = len(exchanges) - first, 0
-        while low < limit and fits(messages(first, high := min(2 * low + 1, limit))):
-            low = high
-        if low == limit:
-            return low
-        return low + bisect_left(
-            range(low + 1, high), True, key=lambda count: not fits(messages(first, count))
-        )
+    def fits(first: int, count: int) -> bool:
+        nonlocal room
+        tokens = measure(messages(first, count))
+        if tokens:
+            room = max_length * (system_size + reached[first + count] - reached[first]) // tokens
+        return tokens is not None and tokens <= max_length
 
     examples, too_long, first = [], [], 0
     while first < len(exchanges) and (mode == "split" or first == 0):
-        count = most_from(first)
+        guess = bisect_right(reached, reached[first] + room - system_size) - 1 - first
+        count = _most(len(exchanges) - first, max(guess, 1), lambda count: fits(first, count))  # noqa: B023
         if count:
             examples.append(messages(first, count))
         else:
@@ -61,3 +77,15 @@ def cut_conversation(roles: Sequence[str], mode: str, fits: Callable[[list[int]]
         first += max(count, 1)
     accounted = {number for part in (*examples, *too_long) for number in part}
     return Cut(examples, too_long, [number for number in range(len(roles)) if number not in accounted])
+
+
+def _most(limit: int, guess: int, fits: Callable[[int], bool]) -> int:
+    """The highest count up to `limit` that fits. The search leaves the guess in steps that double."""
+    low, high, step = 0, limit + 1, 1  # `low` fits, and `high` does not.
+    while low < guess < high:
+        if fits(guess):
+            low, guess = guess, min(guess + step, limit)
+        else:
+            high, guess = guess, guess - step
+        step *= 2
+    return low + bisect_left(range(low + 1, high), True, key=lambda count: not fits(count))

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from batchspec.fast.chats.conversations import Rendering
-from batchspec.fast.chats.cutting import CUT_TURNS, CutTurns, cut_conversation
+from batchspec.fast.chats.cutting import CUT_TURNS, Cut, CutTurns, cut_conversation, find_exchanges
 from batchspec.fast.chats.layouts import ParsedRecord
+from batchspec.fast.chats.limits import characters_in, check_text_size
 from batchspec.fast.chats.marks import Message
+from batchspec.fast.chats.messages import say
 from batchspec.fast.chats.rendering import ChatRenderer, RenderedRecord
 from batchspec.fast.chats.tokenizers import BatchTokenizer, Encoded, load_tokenizer
 from batchspec.fast.core.notes import Notes
@@ -24,6 +28,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 AnyTokenizer: TypeAlias = "str | os.PathLike[str] | PreTrainedTokenizerBase"
+
+_STRETCH = 16  # The exchanges that are checked together, of a longer chat that is to be cut.
+_AROUND_A_MESSAGE = 12  # About what a template adds, in characters of text.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +87,15 @@ class EncodedText(NamedTuple):
 
 
 class EncodedRecord(NamedTuple):
-    """A record's documents, or its sides, and the numbers of the messages that ``cut_turns`` left out."""
+    """A record's documents, or its sides.
+
+    Attributes:
+        is_divided: Whether a chat became several documents because the template rewrites its past.
+        left_out: The numbers of the messages that ``cut_turns`` left out.
+    """
 
     texts: list[EncodedText]
+    is_divided: bool
     left_out: Sequence[int] = ()
 
 
@@ -102,9 +115,56 @@ class Encoder:
             tokenizer.convert_tokens_to_ids(self._end_token),
             tokenizer.bos_token_id,
         )
+        self._count_tokens = lru_cache(maxsize=16)(
+            self._tokenizer.count_tokens
+        )  # Chats share their system turns.
 
     def render(self, parsed: ParsedRecord, place: str) -> RenderedRecord:
         """Raises `BadRow`."""
+        check_text_size(
+            characters_in((parsed.first, parsed.tools)) + max(map(characters_in, (*parsed.sides, "")))
+        )
+        if self._how.cut_length is None or isinstance(parsed.first, str):
+            return self._render(parsed, place)
+        messages = parsed.first
+        system, exchanges = find_exchanges(_roles_of(parsed))
+        self._check_room(parsed, messages[: len(system)], self._how.cut_length)
+        if parsed.sides or len(exchanges) <= _STRETCH:
+            return self._render(parsed, place)
+
+        # To render a chat whole can take time as the square of its length, and this one will hardly stay whole.
+        starts = [exchange.start for exchange in exchanges[::_STRETCH]]
+        rendered = RenderedRecord(parsed, place, None, [], Notes(), is_whole=False)
+        for start, end in zip(starts, [*starts[1:], len(messages)]):
+            try:
+                own = self._render(
+                    replace(parsed, first=messages[: len(system)] + messages[start:end]), place
+                )
+            except BadRow as fault:
+                skipped = f" (the count leaves out messages {len(system) + 1} to {start})" * (
+                    start > len(system)
+                )
+                raise BadRow(f"{fault}{skipped}") from None
+            rendered.renderings[:] = own.renderings[-1:]
+            rendered.notes.extend(own.notes)
+        return rendered
+
+    def _check_room(self, parsed: ParsedRecord, system: list[Message], max_length: int) -> None:
+        """CHAT-3: every example begins with the system messages and the tools."""
+        if not (system or parsed.tools) or not {"user", "assistant"} <= set(_roles_of(parsed)):
+            return
+        least, tokens = replace(parsed, first=[*system, say("user", ""), say("assistant", "")], sides=()), 0
+        with suppress(BadRow, UnicodeEncodeError):  # The whole chat tells what is wrong.
+            text = self._chats.text_of(least)
+            tokens = self._count_tokens(text) if len(text.encode()) > max_length else 0
+        if tokens > max_length:
+            what = " and ".join(["system turn"] * bool(system) + ["tools"] * bool(parsed.tools))
+            raise BadRow(
+                f"with its {what}, even an empty exchange takes {tokens:,} tokens, so no cut brings it down to "
+                f"max_length={max_length:,}. Raise max_length, or shorten its {what}"
+            )
+
+    def _render(self, parsed: ParsedRecord, place: str) -> RenderedRecord:
         if parsed.is_chat:
             rendered = self._chats.render(
                 parsed,
@@ -116,7 +176,7 @@ class Encoder:
             rendered = self._render_text(parsed, place)
         try:
             for rendering in rendered.renderings:
-                rendering.text.encode()
+                check_text_size(len(rendering.text.encode()))
         except UnicodeEncodeError:
             raise BadRow("its text holds half of a Unicode surrogate pair") from None
         return rendered
@@ -138,10 +198,14 @@ class Encoder:
 
     def encode(self, records: Sequence[RenderedRecord], notes: Notes) -> Iterator[EncodedRecord]:
         """Tokenize the records, and add what does not reach their tokens to `notes`."""
-        for record, texts in zip(records, self._tokenize(records)):
+        wholes = iter(self._tokenize([record for record in records if record.is_whole]))
+        for record in records:
             notes.extend(record.notes)
-            is_long = record.parsed.is_chat and not self._fit(texts)
-            yield self._cut(record, notes) if is_long else EncodedRecord(texts)
+            texts = next(wholes) if record.is_whole else []
+            if texts and (self._fit(texts) or not record.parsed.is_chat):
+                yield EncodedRecord(texts, len(texts) > 1)
+            else:
+                yield self._cut(record, notes)
 
     def _fit(self, texts: list[EncodedText]) -> bool:
         return self._how.cut_length is None or all(len(text.ids) <= self._how.cut_length for text in texts)
@@ -195,26 +259,43 @@ class Encoder:
     def _cut(self, record: RenderedRecord, notes: Notes) -> EncodedRecord:
         """CHAT-3. After a prompt, the sides are the last answer, and only the prompt's first exchanges can go."""
         parsed, place, messages = record.parsed, record.place, cast(list[Message], record.parsed.first)
-        roles = [message["role"] for message in messages] + ["assistant"] * bool(parsed.sides)
+        roles, mode = _roles_of(parsed), "keep_end" if parsed.sides else str(self._how.cut_turns)
+        sizes = [characters_in(own) + _AROUND_A_MESSAGE for own in (*messages, *parsed.sides[:1])]
         fitting: dict[tuple[int, ...], list[EncodedText]] = {}
 
-        def fits(numbers: list[int]) -> bool:
+        def measure(numbers: list[int]) -> int | None:
             kept = [messages[number] for number in numbers if number < len(messages)]
             try:
-                [texts] = self._tokenize([self.render(replace(parsed, first=kept), place)])
+                [texts] = self._tokenize([self._render(replace(parsed, first=kept), place)])
             except BadRow:
-                return False
+                return None
             if self._fit(texts):
                 fitting[tuple(numbers)] = texts
-            return self._fit(texts)
+            return max(len(text.ids) for text in texts)
 
-        cut = cut_conversation(roles, "keep_end" if parsed.sides else str(self._how.cut_turns), fits)
+        cut = cut_conversation(roles, sizes, mode, int(self._how.cut_length or 0), measure)
+        everything = list(range(len(roles)))
+        if not record.is_whole and len(cut.examples) == 1 and cut.left_out and not cut.too_long:
+            # What follows the last answer may be all that is left out, and may fit too.
+            if cut.left_out[0] >= find_exchanges(roles)[1][-1].stop:
+                measure(everything)
+            if tuple(everything) in fitting:
+                cut = Cut([everything], [], [])
         for exchange in cut.too_long:
             notes.add("exchange_too_long", f"{place}, from message {exchange.start + 1}")
         if cut.left_out:
             notes.add("turns_cut", f"{place} ({len(cut.left_out):,} of {len(roles):,})", len(cut.left_out))
-        texts = [text for numbers in cut.examples for text in fitting[tuple(numbers)]]
-        return EncodedRecord(texts, sorted(chain(cut.left_out, *cut.too_long)))
+        examples = [fitting[tuple(numbers)] for numbers in cut.examples]
+        return EncodedRecord(
+            list(chain(*examples)),
+            any(len(texts) > 1 for texts in examples),
+            sorted(chain(cut.left_out, *cut.too_long)),
+        )
+
+
+def _roles_of(parsed: ParsedRecord) -> list[str]:
+    roles = [message["role"] for message in cast(list[Message], parsed.first)]
+    return roles + ["assistant"] * bool(parsed.sides)
 
 
 def _needs_offsets(record: RenderedRecord) -> bool:

@@ -1,37 +1,27 @@
 """Recognising a row's layout from its keys, and turning it into one form."""
 
 import re
-import reprlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from os.path import commonprefix
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 from batchspec.fast.chats.marks import Message
-from batchspec.fast.chats.messages import decoded, read_messages, read_tools, say
-from batchspec.fast.core.records import BadRow, Record
+from batchspec.fast.chats.messages import read_messages, say
+from batchspec.fast.chats.pairs import Part, divide_pair, is_whole_chat
+from batchspec.fast.chats.tools import read_tools
+from batchspec.fast.core.records import BadRow, Record, decoded
 from batchspec.spec.shapes import JsonObject
 
-Part: TypeAlias = str | list[Message]
-
-_CONVERSATION = ("messages", "conversations", "conversation")
+_CONVERSATION = ("messages", "conversations", "conversation", "contents")
 _INSTRUCTION = ("instruction", "question", "query", "prompt")
 _INPUT, _OUTPUT = ("input", "context"), ("output", "response", "answer")
+_CHOSEN = ("chosen", "chosen_messages", "chosen_response", "response_chosen")
+_REJECTED = ("rejected", "rejected_messages", "rejected_response", "response_rejected")
 _PREFERRED = ("preferred_output", "preferred_completion")
-_CHOSEN = ("chosen", "chosen_messages", "chosen_response")
-_REJECTED = ("rejected", "rejected_messages", "rejected_response")
-_SYSTEM, _LABEL = ("system", "system_prompt"), ("label", "kto_tag")
-KEYS = (
-    *("text", "completion", "history", "tools", "functions", "chat_template_kwargs", *_CHOSEN, *_REJECTED),
-    *(*_CONVERSATION, *_INSTRUCTION, *_INPUT, *_OUTPUT, *_SYSTEM, *_LABEL),
-    *(*_PREFERRED, *(f"non_{key}" for key in _PREFERRED)),
-)
-"""Every key that some layout reads."""
+_NOT_PREFERRED = ("non_preferred_output", "non_preferred_completion")
+_SYSTEM = ("system", "system_prompt", "systemInstruction", "system_instruction")
+_TOOLS, _LABEL = ("tools", "functions", "toolConfig"), ("label", "kto_tag")
 
-KNOWN = (
-    "'text'; 'messages' or 'conversations'; 'prompt' with 'completion'; 'instruction' with 'output'; "
-    "'chosen' with 'rejected'; or 'input' with 'preferred_output'"
-)
-_HH_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _NO_SETTINGS = re.compile(
     r"chat_template|messages|conversations?|tokenize|tokenizer_kwargs|add_generation_prompt|continue_final_message"
     r"|sanitize_control_tokens|return_(dict|tensors|assistant_tokens_mask)|(bos|eos|pad|unk|image)_token"
@@ -73,26 +63,26 @@ class UnknownLayout(BadRow):
 
 
 class Row:
-    """A record that knows which of its keys were used."""
+    """A record that knows which of its keys were used. `rename` applies to its messages' keys and roles."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, rename: Mapping[str, str] | None = None) -> None:
+        self.record, self.rename = record, rename or {}
         self.used: set[str] = set()
 
     def find(self, *keys: str) -> str | None:
         """The first of these keys that is not null."""
         for key in keys:
-            if self._record.get(key) is not None:
+            if self.record.get(key) is not None:
                 return key
         return None
 
     def peek(self, *keys: str) -> Any:
-        return self._record.get(self.find(*keys) or "")
+        return self.record.get(self.find(*keys) or "")
 
     def take(self, *keys: str) -> Any:
         key = self.find(*keys) or keys[0]
         self.used.add(key)
-        return self._record.get(key)
+        return self.record.get(key)
 
     def text(self, *keys: str) -> str:
         value = self.take(*keys)
@@ -100,19 +90,84 @@ class Row:
             raise BadRow(f"its {self.find(*keys)!r} is {type(value).__name__}, not text")
         return value or ""
 
+    def messages(self, *keys: str) -> list[Message]:
+        return read_messages(self.take(*keys), self.find(*keys) or keys[0], self.rename)
+
     def part(self, *keys: str) -> Part:
-        value = self.peek(*keys)
-        if isinstance(value, list | dict) or (self.find(*keys) or "").endswith(("messages", *_CONVERSATION)):
-            return read_messages(self.take(*keys), self.find(*keys) or "")
+        if isinstance(self.peek(*keys), list | dict) or (self.find(*keys) or "").endswith(_CONVERSATION):
+            return self.messages(*keys)
         return self.text(*keys)
 
-    def refuse(self) -> UnknownLayout:
-        present = [
-            repr(key) if value is not None else f"a null {key!r}" for key, value in self._record.items()
-        ]
-        return UnknownLayout(
-            f"it has no known layout (it has: {', '.join(present) or 'nothing'}). Give it {KNOWN}"
+
+def _request(row: Row, *keys: str) -> list[Message]:
+    """The messages of an object that also holds their tools."""
+    request = decoded(row.take(*keys), repr(keys[0]))
+    if not isinstance(request, dict):
+        raise BadRow(f"its {keys[0]!r} must be an object with 'messages'")
+    row.record = row.record | {key: value for key, value in request.items() if value is not None}
+    return row.messages("messages")
+
+
+def _instruction(row: Row, *keys: str) -> list[Message]:
+    """Alpaca's prompt, or the messages that stand in its place."""
+    history = row.messages("history") if decoded(row.take("history") or None, "'history'") else []
+    if isinstance(row.peek(*keys), list | dict):
+        return history + row.messages(*keys)
+    question = "\n".join(filter(None, (row.text(*_INSTRUCTION), row.text(*_INPUT))))
+    if not question and not row.find(*_INSTRUCTION):
+        raise BadRow(
+            "it has an answer, but no question. If its answer is a whole document, rename it to 'text'"
         )
+    return [*history, say("user", question)]
+
+
+def _exchanges(row: Row, *keys: str) -> list[Message]:
+    """An instruction and its answer, or a list of each."""
+    questions, answers = row.peek(*keys), row.peek(*_OUTPUT)
+    if isinstance(questions, list) and isinstance(answers, list) and len(questions) == len(answers):
+        pairs = list(map(list, zip(row.take(*keys), row.take(*_OUTPUT))))
+        return read_messages(pairs, str(row.find(*keys)), {})
+    return [*_instruction(row, *keys), say("assistant", row.text(*_OUTPUT))]
+
+
+class RecordLayout(NamedTuple):
+    """A way to write an example. Each key is given as all its names, and a row must have one of them.
+
+    Attributes:
+        first: The key of the prompt, or of the whole example. A pair with none has its prompt in both sides.
+        sides: The keys of what follows the prompt.
+        read: Reads `first`.
+        needs: A further key that `read` takes.
+    """
+
+    first: tuple[str, ...]
+    sides: tuple[tuple[str, ...], ...] = ()
+    read: Callable[..., Part] = Row.part
+    needs: tuple[str, ...] = ()
+
+
+LAYOUTS = {
+    "OpenAI's preferences": RecordLayout(("input",), (_PREFERRED, _NOT_PREFERRED), _request),
+    "pair after a prompt": RecordLayout(("prompt",), (_CHOSEN, _REJECTED)),
+    "pair after a conversation": RecordLayout(_CONVERSATION, (_CHOSEN, _REJECTED)),
+    "pair after an instruction": RecordLayout((*_INSTRUCTION, *_INPUT), (_CHOSEN, _REJECTED), _instruction),
+    "pair alone": RecordLayout((), (_CHOSEN, _REJECTED)),
+    "prompt and completion": RecordLayout(("prompt",), (("completion",),)),
+    "OpenAI's messages": RecordLayout(("messages",)),
+    "plain text": RecordLayout(("text",)),
+    "other conversations": RecordLayout(_CONVERSATION),
+    "Alpaca": RecordLayout((*_INSTRUCTION, "input"), read=_exchanges, needs=_OUTPUT),
+}
+"""A row has the first layout whose keys it has."""
+
+_NEEDED = [
+    (own, [names for names in (*own.sides, own.first, own.needs) if names]) for own in LAYOUTS.values()
+]
+KEYS = (
+    *dict.fromkeys(name for _, keys in _NEEDED for names in keys for name in names),
+    *("history", "chat_template_kwargs", *_SYSTEM, *_TOOLS, *_LABEL),
+)
+"""Every key that some layout reads."""
 
 
 def read_example(row: Row, has_template: bool, text_column: str | None = None) -> ParsedRecord:
@@ -126,16 +181,62 @@ def read_example(row: Row, has_template: bool, text_column: str | None = None) -
     if isinstance(example.first, str):
         return example
 
-    first = example.first
-    if row.peek(*_SYSTEM) and first[0]["role"] != "system":
-        first = [say("system", row.text(*_SYSTEM)), *first]
-    elif not row.peek(*_SYSTEM) or row.peek(*_SYSTEM) == first[0]["content"]:
-        row.take(*_SYSTEM)
-    is_openai = bool(row.used & {"messages", "prompt"})
-    tools = read_tools({key: row.take(key) for key in ("tools", "functions")}, wraps=not is_openai)
+    first = _with_system(row, example.first)
+    is_openai = row.find(*_TOOLS) == "tools" and bool(row.used & {"messages", "prompt"})
+    given = [row.take(key) for key in _TOOLS]
+    tools = read_tools(next(filter(None, given), None), wraps=not is_openai)
     settings = _read_settings(row.take("chat_template_kwargs"))
-    tools = read_tools({"tools": settings.pop("tools", None)}, wraps=False) or example.tools or tools
+    tools = read_tools(settings.pop("tools", None), wraps=False) or tools
     return replace(example, first=first, tools=tools, settings=settings)
+
+
+def _layout_of(row: Row) -> RecordLayout:
+    filled = {key for key, value in row.record.items() if value is not None}
+    for layout, keys in _NEEDED:
+        if not any(map(filled.isdisjoint, keys)):
+            return layout
+    present = [repr(key) if key in filled else f"a null {key!r}" for key in row.record]
+    raise UnknownLayout(
+        f"it has no known layout (it has: {', '.join(present) or 'nothing'}). Give it 'text'; 'messages'; "
+        "'prompt' with 'completion'; 'instruction' with 'output'; or 'chosen' with 'rejected'"
+    )
+
+
+def _read_layout(row: Row, has_template: bool) -> ParsedRecord:
+    layout = _layout_of(row)
+    sides = [row.part(*keys) for keys in layout.sides]
+    if layout.first and not (len(sides) == 2 and all(map(is_whole_chat, sides))):
+        return _alike(layout.read(row, *layout.first), *sides)
+    first, *answers = divide_pair(sides[0], sides[1], has_template)
+    if row.find("prompt") and isinstance(sides[0], list):
+        # It often repeats what the conversations hold. If it is any other text, it is named as left out.
+        if row.peek("prompt") in (first, *(message["content"] for message in sides[0])):
+            row.take("prompt")
+        elif isinstance(row.peek("prompt"), list):
+            return _alike(row.part("prompt"), *sides)
+    return _alike(first, *answers)
+
+
+def _alike(prompt: Part, *sides: Part) -> ParsedRecord:
+    """Text beside messages is a message too."""
+    if all(isinstance(part, str) for part in (prompt, *sides)):
+        return ParsedRecord(prompt, sides)
+    answers = tuple([say("assistant", side)] if isinstance(side, str) else side for side in sides)
+    return ParsedRecord([say("user", prompt)] if isinstance(prompt, str) else prompt, answers)
+
+
+def _with_system(row: Row, messages: list[Message]) -> list[Message]:
+    """A system turn of the conversation's own comes first. Another beside it is named as left out."""
+    if not (given := row.peek(*_SYSTEM)):
+        row.take(*_SYSTEM)
+        return messages
+    message = given if isinstance(given, dict) else {"content": given}
+    system = read_messages(message | {"role": "system"}, str(row.find(*_SYSTEM)), {})
+    if messages[0]["role"] != "system":
+        messages = system + messages
+    if messages[0]["content"] == system[0]["content"]:
+        row.take(*_SYSTEM)
+    return messages
 
 
 def _read_settings(given: object) -> JsonObject:
@@ -153,109 +254,6 @@ def _read_settings(given: object) -> JsonObject:
     return settings
 
 
-def _read_layout(row: Row, has_template: bool) -> ParsedRecord:
-    if row.find(*_PREFERRED):
-        return _openai_pair(row)
-    if row.find(*_CHOSEN) and row.find(*_REJECTED):
-        return _pair(row, has_template)
-    if row.find("prompt") and row.find("completion"):
-        return _alike(row.part("prompt"), row.part("completion"))
-    if row.find("messages") or (row.find(*_CONVERSATION) and not row.find("text")):
-        return ParsedRecord(row.part(*_CONVERSATION))
-    if row.find("text"):
-        return ParsedRecord(row.part("text"))
-    if row.find(*_INSTRUCTION) and row.find(*_OUTPUT):
-        return ParsedRecord([*_instruction(row), say("assistant", row.text(*_OUTPUT))])
-    raise row.refuse()
-
-
-def _alike(prompt: Part, *sides: Part) -> ParsedRecord:
-    """Text beside messages is a message too."""
-    if all(isinstance(part, str) for part in (prompt, *sides)):
-        return ParsedRecord(prompt, sides)
-    answers = tuple([say("assistant", side)] if isinstance(side, str) else side for side in sides)
-    return ParsedRecord([say("user", prompt)] if isinstance(prompt, str) else prompt, answers)
-
-
-def _instruction(row: Row) -> list[Message]:
-    """Alpaca's prompt."""
-    messages, history = [], decoded(row.take("history") or [], "'history'")
-    for turn in history if isinstance(history, list) else [history]:
-        if not isinstance(turn, list) or len(turn) != 2 or not all(isinstance(text, str) for text in turn):
-            raise BadRow(
-                f"its 'history' must be pairs of a question and an answer, and has {reprlib.repr(turn)}"
-            )
-        messages += [say("user", turn[0]), say("assistant", turn[1])]
-    return [*messages, say("user", "\n".join(filter(None, (row.text(*_INSTRUCTION), row.text(*_INPUT)))))]
-
-
-def _openai_pair(row: Row) -> ParsedRecord:
-    key, given = row.find(*_PREFERRED), decoded(row.take("input"), "'input'")
-    if not isinstance(given, dict) or not row.find(f"non_{key}"):
-        raise BadRow(f"beside {key!r}, it needs 'non_{key}' and an 'input' with 'messages'")
-    example = _alike(
-        read_messages(given.get("messages"), "input"), row.part(str(key)), row.part(f"non_{key}")
-    )
-    return replace(example, tools=read_tools(given, wraps=False))
-
-
-def _pair(row: Row, has_template: bool) -> ParsedRecord:
-    chosen, rejected = row.part(*_CHOSEN), row.part(*_REJECTED)
-    if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0]["role"] != "assistant":
-        example = _divide(chosen, rejected)
-        # These often repeat what the conversations hold. If one says anything else, it is named as left out.
-        if row.peek("prompt") in (example.first, *(message["content"] for message in chosen)):
-            row.take("prompt")
-        elif isinstance(row.peek("prompt"), list):
-            return _alike(row.part("prompt"), chosen, rejected)
-        return example
-    if row.find("prompt"):
-        return _alike(row.part("prompt"), chosen, rejected)
-    if row.find(*_CONVERSATION):
-        return _alike(row.part(*_CONVERSATION), chosen, rejected)
-    if row.find(*_INSTRUCTION, *_INPUT):
-        return _alike(_instruction(row), chosen, rejected)
-    if not isinstance(chosen, str) or not isinstance(rejected, str):
-        raise BadRow("its 'chosen' and 'rejected' are answers, but it has no 'prompt'")
-    if _is_transcript(chosen) and _is_transcript(rejected):
-        if has_template:
-            return _divide(_transcript(chosen), _transcript(rejected))
-        prompt = _up_to_last(commonprefix([chosen, rejected]), "\n\nAssistant:", keeps=True)  # noqa: RUF071
-    else:
-        prompt = _up_to_last(commonprefix([chosen, rejected]), " ", keeps=False)  # noqa: RUF071
-    return ParsedRecord(prompt, (chosen[len(prompt) :], rejected[len(prompt) :]))
-
-
-def _up_to_last(text: str, separator: str, keeps: bool) -> str:
-    before, found, _ = text.rpartition(separator)
-    return before + found if keeps else before
-
-
-def _is_transcript(text: str) -> bool:
-    return text.lstrip().startswith("Human:") and "\n\nAssistant:" in text
-
-
-def _transcript(text: str) -> list[Message]:
-    """Anthropic's HH."""
-    parts = _HH_TURN.split(text)
-    return [
-        say("user" if name == "Human" else "assistant", said) for name, said in zip(parts[1::2], parts[2::2])
-    ]
-
-
-def _divide(chosen: list[Message], rejected: list[Message]) -> ParsedRecord:
-    """Two whole conversations. Their prompt is the messages that they share, and each keeps an answer."""
-    limit = min(len(chosen), len(rejected)) - 1
-    shared = next((number for number in range(limit) if chosen[number] != rejected[number]), limit)
-    while shared > 0 and chosen[shared - 1]["role"] == "assistant":
-        shared -= 1
-    if shared == 0:
-        raise BadRow(
-            "its 'chosen' and 'rejected' are conversations that begin differently, so they have no prompt"
-        )
-    return ParsedRecord(chosen[:shared], (chosen[shared:], rejected[shared:]))
-
-
 def _with_rejected(row: Row, example: ParsedRecord) -> ParsedRecord:
     """Beside a rejected answer or conversation, the record's own is the chosen one."""
     given = row.peek(*_REJECTED)
@@ -266,8 +264,8 @@ def _with_rejected(row: Row, example: ParsedRecord) -> ParsedRecord:
     if isinstance(example.first, str):
         return example
     chosen, rejected = example.first, row.part(*_REJECTED)
-    if isinstance(rejected, list) and rejected[0]["role"] != "assistant":
-        return _divide(chosen, rejected)
+    if is_whole_chat(rejected):
+        return _alike(*divide_pair(chosen, rejected))
     if len(chosen) < 2 or chosen[-1]["role"] != "assistant":
         raise BadRow(f"it has {row.find(*_REJECTED)!r}, but does not end in an answer to prefer")
     return _alike(chosen[:-1], chosen[-1:], rejected)

@@ -1,13 +1,14 @@
 """One form for a message, however a file spells it."""
 
-import json
 import re
 import reprlib
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from batchspec.fast.chats.contents import read_content
 from batchspec.fast.chats.marks import REASONING, Message
-from batchspec.fast.core.records import BadRow, Record
+from batchspec.fast.chats.tools import read_call
+from batchspec.fast.core.records import BadRow, decoded, first_of, renamed
 from batchspec.spec.shapes import JsonObject
 
 IS_TARGET = "batchspec_is_target"
@@ -18,47 +19,60 @@ MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 """The keys under which a record or a message holds what is not text."""
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_OTHER_NAMES = {
-    "human": "user",
-    **dict.fromkeys(
-        ("gpt", "chatgpt", "model", "bot", "bing", "bard", "function_call", "tool_call"), "assistant"
-    ),
+_ROLE_NAMES = {
+    **{role: role for role in ROLES},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "chatbot", "ai", "bing", "bard"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_ROLE, _CONTENT = ("role", "from"), ("content", "value", "parts", "text", "message", "refusal")
+_EXCHANGE = {
+    "system": ("system",),
+    "user": ("user", "human", "input", "instruction", "question", "prompt"),
+    "assistant": ("assistant", "gpt", "bot", "output", "response", "answer"),
+}
+"""The keys of an object that holds a question and its answer, and no role."""
+
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")
 _SWITCHES = ("loss", "loss_mask", "step_loss_mask", "train", "training", "trainable")
 _OPPOSITE_SWITCHES = ("masked",)
 _LIKE_A_FLAG = re.compile(r"mask|weight|(^|_)(loss|train|learn)|^(ignore|skip)$")
 
-
-def decoded(value: Any, name: str) -> Any:
-    """Tables often hold a list or an object as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        raise BadRow(f"its {name} is the text {reprlib.repr(value)}, which is not JSON") from None
+INSIDE_MESSAGES = ("role", "content", "tool_calls", "reasoning_content", "loss", *ROLES)
+"""The new names of a ``rename`` that apply to the keys and the roles of messages."""
 
 
 def say(role: str, text: str) -> Message:
     return {"role": role, "content": text}
 
 
-def read_messages(value: Any, name: str) -> list[Message]:
-    """A list of messages, or one."""
+def is_message(value: object) -> bool:
+    """Whether it is plainly one message, and no record."""
+    if not isinstance(value, dict) or first_of(value, (*_CONTENT, "tool_calls")) is None:
+        return False
+    return str(first_of(value, _ROLE)).lower() in _ROLE_NAMES
+
+
+def has_speaker(value: object) -> bool:
+    """Whether it may be a message, also under names that are not known."""
+    return isinstance(value, dict) and first_of(value, (*_ROLE, "speaker", "author", "sender")) is not None
+
+
+def read_messages(value: Any, name: str, rename: Mapping[str, str]) -> list[Message]:
+    """A list of messages or of exchanges, or one."""
     listed = decoded(value, repr(name))
     listed = [listed] if isinstance(listed, dict) else listed
     if not isinstance(listed, list) or not listed:
         raise BadRow(f"its {name!r} must be messages, each with a 'role' and a 'content'")
     messages: list[Message] = []
-    for given in listed:
-        message = _read_message(given, name)
-        if messages and _goes_on_with_calls(messages[-1], message):
-            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
-        else:
-            messages.append(message)
+    for entry in listed:
+        for given in _messages_in(entry, name, rename):
+            for message in _read_message(given, name, rename):
+                if messages and _goes_on_with_calls(messages[-1], message):
+                    messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+                else:
+                    messages.append(message)
     return messages
 
 
@@ -81,35 +95,85 @@ def _goes_on_with_calls(before: Message, message: Message) -> bool:
     return True
 
 
-def _read_message(given: Any, name: str) -> Message:
-    if isinstance(given, str) and given.startswith("{"):
-        given = decoded(given, "message")
-    message = (
-        {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+def _messages_in(entry: Any, name: str, rename: Mapping[str, str]) -> list[JsonObject]:
+    """An entry of a conversation is one message, or a question with its answer."""
+    if isinstance(entry, str) and entry.startswith("{"):
+        entry = decoded(entry, "message")
+    elif isinstance(entry, list) and len(entry) == 2 and all(isinstance(text, str) for text in entry):
+        entry = {"user": entry[0], "assistant": entry[1]}
+    if not isinstance(entry, dict):
+        raise BadRow(
+            f"its {name!r} must be messages, each with a 'role' and a 'content', and has {reprlib.repr(entry)}"
+        )
+    entry = renamed(entry, rename)
+    if first_of(entry, _ROLE) is not None:
+        return [entry]
+
+    rest = {key: value for key, value in entry.items() if value is not None}
+    texts = {role: _pop_first(rest, keys) for role, keys in _EXCHANGE.items()}
+    if texts["user"] is None or texts["assistant"] is None:
+        raise _no_message(entry, name)
+    if not texts["user"]:
+        raise BadRow(f"its {name!r} has an answer with no question. Give a whole document as 'text'")
+    if unread := [key for keys in _EXCHANGE.values() for key in keys if rest.get(key)]:
+        raise BadRow(
+            f"an exchange of its {name!r} also has {unread[0]!r}. Join that to its question or answer"
+        )
+    asked = [say(role, texts[role]) for role in ("system", "user") if texts[role]]
+    return [*asked, rest | say("assistant", texts["assistant"])]
+
+
+def _pop_first(fields: JsonObject, keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        if key in fields:
+            return fields.pop(key)
+    return None
+
+
+def _no_message(given: JsonObject, name: str) -> BadRow:
+    return BadRow(
+        f"its {name!r} must be messages, each with a 'role' and a 'content', and one has "
+        f"{', '.join(map(repr, given)) or 'nothing'}. If those are other names for them, pass --rename OLD=role "
+        "or --rename OLD=content"
     )
-    role = message.pop("role", None) or message.pop("from", None)
-    content = message.pop(next((key for key in ("content", "value", "refusal") if key in message), ""), None)
+
+
+def _read_message(given: JsonObject, name: str, rename: Mapping[str, str]) -> Iterator[Message]:
+    """The message, after the tools' results that some layouts put into it."""
+    message = {key: value for key, value in given.items() if value is not None}
+    role, content = _pop_first(message, _ROLE), _pop_first(message, _CONTENT)
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     # A table leaves a null content out. Beside an unknown key, the text is more likely under that key.
     others = message.keys() - {"name", "tool_call_id", *REASONING, *_WEIGHTS, *_SWITCHES}
     if not isinstance(role, str) or (content is None and not calls and others and "content" not in given):
-        raise BadRow(
-            f"its {name!r} must be messages, each with a 'role' and a 'content', or a 'from' and a 'value'"
-        )
+        raise _no_message(given, name)
     if role in ("function_call", "tool_call") and content is not None:
         calls, content = content, None
-    if role.lower() in (*ROLES, *_OTHER_NAMES):
-        role = _OTHER_NAMES.get(role.lower(), role.lower())
-
+    role = rename.get(role, role)
+    role = _ROLE_NAMES.get(role.lower(), role)
     message = _with_flags_read(message, role)
-    if calls := decoded(calls or None, "tool call"):
-        message["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    elif content in (None, []) and (role == "user" or (role == "assistant" and IS_TARGET not in message)):
+    calls = decoded(calls or None, "tool call") or []
+    calls = calls if isinstance(calls, list) else [calls]
+
+    if content is not None and not isinstance(content, str):
+        read = read_content(content, role)
+        for result in read.results:
+            yield from _read_message(result, name, {})
+        if read.results and not (read.parts or read.calls):
+            return
+        if read.reasoning:
+            message["reasoning_content"] = str(message.get("reasoning_content", "")) + "".join(read.reasoning)
+        calls, content = read.calls + calls, read.parts or None
+        if len(read.parts) == 1 and read.parts[0]["type"] == "text":
+            content = read.parts[0]["text"]
+    if calls:
+        message["tool_calls"] = list(map(read_call, calls))
+    elif content is None and (role == "user" or (role == "assistant" and IS_TARGET not in message)):
         harm = (
             "teach the model to stop at once" if role == "assistant" else "leave an answer with no question"
         )
         raise BadRow(f"a message of the {role} has a null content and no tool call, which would {harm}")
-    return {"role": role, "content": _read_content("" if content is None else content, role), **message}
+    yield {"role": role, "content": content or "", **message}
 
 
 def _with_flags_read(fields: JsonObject, role: str) -> JsonObject:
@@ -137,74 +201,3 @@ def _with_flags_read(fields: JsonObject, role: str) -> JsonObject:
         elif role != "assistant" and name not in _WEIGHTS:  # A weight of 1 asks for nothing.
             kept.setdefault(IS_TARGET, True)
     return kept
-
-
-def _read_content(content: Any, role: str) -> str | list[JsonObject]:
-    """Text, or several parts. A part that is not text keeps its type."""
-    if isinstance(content, str):
-        return content
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, dict) and "type" in part for part in content
-    )
-    if role == "tool" and not is_parts:
-        return json.dumps(content, ensure_ascii=False, default=str)
-    if not isinstance(content, list) or not all(isinstance(part, str | dict) for part in content):
-        raise BadRow(f"a message's content is {reprlib.repr(content)}, and must be text or a list of parts")
-    parts = []
-    for given in content:
-        part = (
-            {"text": given}
-            if isinstance(given, str)
-            else {key: value for key, value in given.items() if value is not None}
-        )
-        if part.get("type", "text") in _TEXT_PARTS and isinstance(part.get("text"), str):
-            part = {"type": "text", "text": part["text"]}
-        elif part.get("type", "text") == "text":
-            raise BadRow(f"a part of a message is {reprlib.repr(given)}, and needs a 'type' or a 'text'")
-        parts.append(part)
-    return parts
-
-
-def _read_call(given: Any) -> JsonObject:
-    call = decoded(given, "tool call")
-    if isinstance(call, dict) and call.get("function") is None:
-        call = {
-            "id": call.get("id"),
-            "function": {
-                "name": call.get("name"),
-                "arguments": call.get("arguments", call.get("parameters")),
-            },
-        }
-    function = decoded(call["function"], "tool call") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(f"a tool call is {reprlib.repr(given)}, and needs a 'name' and 'arguments'")
-    arguments = function.get("arguments") or {}
-    with suppress(BadRow):  # A model's call need not be sound JSON.
-        arguments = decoded(arguments, "")
-    others = {key: value for key, value in call.items() if value is not None}
-    return {"type": "function"} | others | {"function": {"name": function["name"], "arguments": arguments}}
-
-
-def read_tools(record: Record, wraps: bool) -> list[JsonObject] | None:
-    """`wraps` puts a bare function into the form that OpenAI's layout and most templates have."""
-    given = decoded(record.get("tools") or record.get("functions") or None, "'tools'")
-    if not given:
-        return None
-    tools = [decoded(tool, "tool") for tool in (given if isinstance(given, list) else [given])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("its 'tools' must be a list of objects")
-    tools = list(map(_without_nulls, tools))
-    if wraps or not record.get("tools"):
-        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return tools
-
-
-def _without_nulls(schema: Any) -> Any:
-    """A table gives each tool the keys of all the others, as nulls. In a schema, only these two may be null."""
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: value if key in ("default", "const") else _without_nulls(value)
-        for key, value in schema.items()
-        if value is not None or key in ("default", "const")
-    }

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from batchspec.fast.chats.conversations import Conversation, Rendering, reasoning_of
 from batchspec.fast.chats.layouts import ParsedRecord
 from batchspec.fast.chats.marks import END_THINK, REASONING, THINK, Message
-from batchspec.fast.chats.messages import IS_TARGET, ROLES, text_of
+from batchspec.fast.chats.messages import IS_TARGET, ROLES, say, text_of
 from batchspec.fast.chats.targets import ANSWER, QUESTION
 from batchspec.fast.chats.templates import Template
 from batchspec.fast.chats.tokenizers import BREAK
@@ -30,6 +30,7 @@ class RenderedRecord(NamedTuple):
     Attributes:
         prompt: The prompt alone, if there is one. Its tokens are no targets.
         renderings: The whole text of each document, or of each side of a preference.
+        is_whole: False if the renderings are of stretches of a long chat, which only show that it can be cut.
     """
 
     parsed: ParsedRecord
@@ -37,6 +38,7 @@ class RenderedRecord(NamedTuple):
     prompt: str | None
     renderings: list[Rendering]
     notes: Notes
+    is_whole: bool = True
 
 
 class ChatRenderer:
@@ -98,6 +100,11 @@ class ChatRenderer:
                 notes.add("reasoning_left_out", f"{place}, message {number + 1}")
         return RenderedRecord(parsed, place, prompt, renderings, notes)
 
+    def text_of(self, parsed: ParsedRecord) -> str:
+        """What the template makes of a chat, unchecked. Raises `BadRow`."""
+        messages = [say(own["role"], text_of(own)) for own in cast(list[Message], parsed.first)]
+        return self._template(parsed, parsed.settings).text(messages, False, parsed.tools)
+
     def _template(self, parsed: ParsedRecord, settings: JsonObject) -> Template:
         if not self._source:
             raise OptionError(
@@ -136,21 +143,15 @@ class ChatRenderer:
 
     def _without_parts(self, message: Message, template: Template) -> Message:
         """The content as one text, unless it has pictures, or the template takes parts."""
-        message, parts = dict(message), []
-        for part in message["content"]:
-            if part["type"] == "thinking" and isinstance(part.get("thinking"), str):
-                message["reasoning_content"] = message.get("reasoning_content", "") + part["thinking"]
-            elif part["type"] == "text" or (part["type"] == "image" and self._takes_pictures):
-                parts.append(part)
-            elif self._takes_pictures:
+        parts = message["content"]
+        for kind in (part["type"] for part in parts if part["type"] != "text"):
+            if not self._takes_pictures:
                 raise BadRow(
-                    f"a message has a part of the type {part['type']!r}. Give a picture the type 'image'"
+                    f"a message has a part of the type {kind!r}, and only text, reasoning and tool calls are read "
+                    "here. For pictures, use fast.VisionSFTCollator or fast.VisionPreferenceCollator"
                 )
-            else:
-                raise BadRow(
-                    f"a message has a part of the type {part['type']!r}, and only text is read here. For pictures, "
-                    "use fast.VisionSFTCollator or fast.VisionPreferenceCollator"
-                )
+            if kind != "image":
+                raise BadRow(f"a message has a part of the type {kind!r}. Give a picture the type 'image'")
         text = text_of(message)
         # A token could be divided between two parts, and so escape being spelled out.
         in_parts = template.wants_parts and len(parts) > 1 and not template.turn_tokens.search(text)
@@ -215,7 +216,10 @@ def _takes_reasoning(template: Template) -> bool:
 def _check_message(message: Message, template: Template, assistant_only_loss: bool) -> None:
     role = message["role"]
     if role not in ROLES and not template.mentions(role):
-        raise BadRow(f"a message has the unknown role {role!r}. Use one of {', '.join(ROLES)}")
+        raise BadRow(
+            f"a message has the unknown role {role!r}. Use one of {', '.join(ROLES)}, or say which it is with "
+            "--rename OLD=NEW. Only the assistant's messages are trained on"
+        )
     if assistant_only_loss and message.get(IS_TARGET):
         raise BadRow(
             f"a message of the {role} is marked to be trained on, and only answers are targets. Remove the mark, "

@@ -4,12 +4,13 @@ import copy
 import os
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from threading import Lock
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,6 +25,11 @@ BREAK = "qzjxspelledxjzq"
 """CHAT-4: stands inside a token that is to be spelled out. It is made of letters, which every template passes on."""
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+_CHARACTERS_AT_ONCE = 2**20
+_ONE_LONG_TEXT = Lock()
+
+TokenPlaces: TypeAlias = Sequence[tuple[int, int]] | Array
+"""The start and the end of each token's characters."""
 
 
 @lru_cache(maxsize=2)
@@ -62,7 +68,7 @@ def load_tokenizer(name: str, eos_token: str | None = None) -> "PreTrainedTokeni
 class Offsets:
     """The characters of each token, in a text that was encoded in chunks."""
 
-    def __init__(self, chunks: Sequence[str], offsets: Sequence[Sequence[tuple[int, int]]]) -> None:
+    def __init__(self, chunks: Sequence[str], offsets: Sequence[TokenPlaces]) -> None:
         self._offsets = offsets
         self._first_characters = list(accumulate(map(len, chunks), initial=0))
         self._first_tokens = list(accumulate(map(len, offsets), initial=0))
@@ -97,18 +103,19 @@ class BatchTokenizer:
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             return [Encoded(_as_ids(self._tokenizer(text)["input_ids"])) for text in texts]
         backend = self._backend(self.splits_special_tokens)
-        return [Encoded(_as_ids(each.ids)) for each in backend.encode_batch_fast(texts)]
+        return [Encoded(ids) for ids, _ in _encode(backend.encode_batch_fast, texts, with_offsets=False)]
 
     def encode_chats(self, texts: Sequence[Sequence[str]], with_offsets: bool) -> list[Encoded]:
         """Rendered chats, each in one chunk or in those of `chunks_of`. Equal chunks are encoded once."""
         distinct = list(dict.fromkeys(chunk for chunks in texts for chunk in chunks))
-        ids, offsets = dict[str, Array](), dict[str, Sequence[tuple[int, int]]]()
+        ids, offsets = dict[str, Array](), dict[str, TokenPlaces]()
         if hasattr(self._tokenizer, "backend_tokenizer"):
             spells = any(BREAK in chunk for chunk in distinct)
             backend = self.spelling.backend_tokenizer if spells else self._backend(False)
             encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
-            for chunk, each in zip(distinct, encode(distinct, add_special_tokens=False)):
-                ids[chunk], offsets[chunk] = _as_ids(each.ids), each.offsets if with_offsets else ()
+            encoded = _encode(partial(encode, add_special_tokens=False), distinct, with_offsets)
+            for chunk, each in zip(distinct, encoded):
+                ids[chunk], offsets[chunk] = each
         elif with_offsets and texts:
             raise OptionError(
                 "the tokenizer cannot tell where its tokens lie, so the answers cannot be found. Use a fast "
@@ -128,6 +135,10 @@ class BatchTokenizer:
             )
             for chunks in texts
         ]
+
+    def count_tokens(self, text: str) -> int:
+        """Of a rendered chat."""
+        return len(self.encode_chats([[text]], with_offsets=False)[0].ids)
 
     def chunks_of(self, text: str) -> list[str]:
         """A text, divided only where the tokenizer itself divides it: before a special token."""
@@ -163,6 +174,31 @@ class BatchTokenizer:
             if token.special and not (token.lstrip or token.single_word or token.normalized)
         ]
         return re.compile(f"(?={'|'.join(tokens)})" if tokens else "(?!)")
+
+
+def _encode(
+    encode: Callable[[list[str]], list[Any]], texts: list[str], with_offsets: bool
+) -> Iterator[tuple[Array, TokenPlaces]]:
+    """The tokenizer's memory is many times its text, so it is given little at once, and long texts one by one."""
+    reached, first = list(accumulate(map(len, texts), initial=0)), 0
+    while first < len(texts):
+        last = bisect_right(reached, reached[first] + _CHARACTERS_AT_ONCE) - 1
+        if last > first:
+            encoded = [
+                (_as_ids(each.ids), each.offsets if with_offsets else ())
+                for each in encode(texts[first:last])
+            ]
+        else:
+            with _ONE_LONG_TEXT:
+                encoded = [_compact(*encode([texts[first]]), with_offsets)]
+        yield from encoded
+        first += len(encoded)
+
+
+def _compact(encoding: Any, with_offsets: bool) -> tuple[Array, TokenPlaces]:
+    """Python's own pairs would take fifteen times as much."""
+    places = map(encoding.token_to_chars, range(len(encoding) if with_offsets else 0))
+    return _as_ids(encoding.ids), np.fromiter(places, np.dtype((np.int32, 2)))
 
 
 def _unlimited(backend: Any, splits_special_tokens: bool) -> Any:

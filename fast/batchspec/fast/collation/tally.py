@@ -62,10 +62,16 @@ class Tally:
     def counts(self) -> Ints:
         """This process's counts, to add to. Hold ``COUNTING`` from asking for them until that is done."""
         if self._process != os.getpid():
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            self._counts = np.asarray(
-                np.memmap(self._folder / uuid.uuid4().hex, np.int64, "w+", shape=len(COUNTS))
-            )
+            path = self._folder / uuid.uuid4().hex
+            try:
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                path.write_bytes(bytes(self._inherited.nbytes))  # Or a full disk would show as a bus error.
+            except OSError as error:
+                raise OSError(
+                    f"a worker cannot keep its collator's counts in {self._folder.parent}: {error.strerror}. Free "
+                    "some space there, or set TMPDIR to a folder that can be written to."
+                ) from None
+            self._counts = np.asarray(np.memmap(path, np.int64, "r+"))
             self._process = os.getpid()
         return self._counts
 
@@ -82,7 +88,7 @@ class Tally:
         with COUNTING:
             first, self._warned = not self._warned, True
         if first:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):  # At worst, each worker warns.
                 try:
                     (self._folder / "warned").touch(exist_ok=False)
                 except FileExistsError:

@@ -75,6 +75,9 @@ def each_answer_in_its_context(trial: Trial) -> None:
 
 
 def whole_exchanges(trial: Trial) -> None:
+    if trial.is_bad:  # To leave out the whole chat does no more harm than to refuse it.
+        every_message_accounted(trial)
+        return
     wanted, actual = (
         sorted(example["text"].rstrip() for example in result["examples"])
         for result in (trial.wanted, trial.result)

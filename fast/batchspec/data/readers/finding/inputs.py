@@ -173,7 +173,7 @@ def _files_of(entry: str, passed_over: dict[str, Reason], is_hollow: bool) -> In
 def _least_doubted(candidates: list[Candidate], passed_over: dict[str, Reason], is_hollow: bool) -> list[str]:
     """Outputs of batchspec are read only where there is no other data, and then they must be whole."""
     doubts = {candidate.doubt for candidate in candidates}
-    least = next(doubt for doubt in (None, Reason.OUTPUT, Reason.UNLISTED) if doubt in doubts)
+    least = next(doubt for doubt in (None, Reason.OUTPUT, Reason.TEXT, Reason.UNLISTED) if doubt in doubts)
     passed_over |= {path: doubt for path, doubt in candidates if doubt is not None and doubt != least}
     paths = [path for path, doubt in candidates if doubt == least]
     if least is Reason.OUTPUT:

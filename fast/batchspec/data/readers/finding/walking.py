@@ -22,7 +22,10 @@ from batchspec.spec import InputError
 _HIDDEN = (".", "_", "~$")
 _UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", "._copying_")
 _TEMPORARY = ("~", ".tmp", ".temp", ".bak", *_UNFINISHED)
-_ARCHIVES = (".bz2", ".xz", ".lz4", ".zip", ".7z")
+_ARCHIVES = (".zip", ".7z")
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|requirements|merges|vocab|(md5|sha\d+)sums?)\.txt", re.IGNORECASE
+)
 _METADATA = ("README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
@@ -35,6 +38,7 @@ class Reason(Enum):
     VISITED = "links to folders that were visited, or that hold the input"
     OUTPUT = "outputs of batchspec"
     UNLISTED = "not in their folder's list of shards"
+    TEXT = "plain text beside other data"
     SPLIT = "not in the chosen split"
 
 
@@ -187,7 +191,7 @@ class Walk:
         """A file that a pattern matched may have any ending. One that it names as hidden may be hidden."""
         folder, name = os.path.split(path)
         listing, kind = self._listing(folder), format_by_name(name)
-        if name in _METADATA or (listing is not None and name in LISTS):
+        if name in _METADATA or _ABOUT_THE_DATA.fullmatch(name) or (listing is not None and name in LISTS):
             reason = Reason.METADATA
         elif name.startswith(_HIDDEN) and not is_named:
             reason = Reason.HIDDEN if kind else Reason.METADATA
@@ -208,6 +212,6 @@ class Walk:
         elif listing.is_output if listing is not None else kind == "parquet" and is_output_file(path):
             return Candidate(path, Reason.OUTPUT)
         else:
-            return Candidate(path)
+            return Candidate(path, Reason.TEXT if kind == "plain" else None)
         self.passed_over[path] = reason
         return None

@@ -1,6 +1,7 @@
 """The file formats. Each module turns a source into blocks of rows, and some can split one into parts."""
 
 import importlib
+import lzma
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ def reading(name: str) -> Iterator[None]:
     """Turn a library's complaint about a file into an error that names the file."""
     try:
         yield
-    except (pa.ArrowException, OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (pa.ArrowException, OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
         way_out = "If the file is cut short or damaged, copy or write it again."
         if "too much memory for decoding" in str(error):
             way_out = (

@@ -7,7 +7,7 @@ line by line.
 import codecs
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -20,6 +20,7 @@ from batchspec.data.readers.formats.jsonl_kernel import parse
 from batchspec.data.readers.limits import MAX_NESTING, TOO_DEEP, TOO_LONG
 from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.text import is_plain, lines_before, read_lines
+from batchspec.fast.chats.messages import has_speaker
 from batchspec.fast.core.arrow import from_numpy, list_array, numpy_type
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.fast.kernels import Ints
@@ -67,6 +68,9 @@ def parse_record(text: bytes) -> Record | BadRow:
 
 
 def as_record(value: object) -> Record | BadRow:
+    """A bare list of messages is a conversation."""
+    if isinstance(value, list) and value and has_speaker(value[0]):
+        return {"messages": value}
     return (
         value if isinstance(value, dict) else BadRow('it is not a JSON object such as {"input_ids": [1, 2]}')
     )
@@ -97,6 +101,7 @@ def _parse_integers(text: bytes, expected: pa.Schema) -> tuple[pa.Table | None, 
 class _LineBlock(Block):
     text: bytes | None  # None stands for one line that is too long.
     source: FileSource
+    parse: Callable[[bytes], Record | BadRow]
     first: int
     size: int
     lines_reached: int = 0
@@ -142,7 +147,7 @@ class _LineBlock(Block):
             return
         for index, line in enumerate(self.text.split(b"\n")):
             if line and not line.isspace():
-                yield index, parse_record(line)
+                yield index, self.parse(line)
 
     def place(self, index: int) -> str:
         return f"{self.source.name}, line {lines_before(self.source) + self.first + index + 1}"
@@ -153,12 +158,16 @@ class _LineBlock(Block):
         return np.flatnonzero([bool(line.strip()) for line in self.text.split(b"\n")]) + self.first + 1
 
 
-def read_blocks(source: FileSource, columns: Collection[str] | None) -> Iterator[Block]:
+def read_blocks(
+    source: FileSource,
+    columns: Collection[str] | None,
+    parse_line: Callable[[bytes], Record | BadRow] = parse_record,
+) -> Iterator[Block]:
     first = 0
     for text, size in read_lines(source):
         reached = first + (1 if text is None else text.count(b"\n"))
         if text != b"" or size:
-            yield _LineBlock(text, source, first, size, reached)
+            yield _LineBlock(text, source, parse_line, first, size, reached)
         first = reached
 
 

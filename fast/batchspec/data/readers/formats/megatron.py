@@ -46,6 +46,9 @@ def map_table(source: FileSource, columns: object = None) -> pa.Table:
     check(np.array_equal(pointers, offsets[:-1] * dtype.itemsize), "its offsets disagree with its lengths")
     needed = offsets[-1] * dtype.itemsize
     check(data.size == needed, f"it describes {needed} bytes of tokens, but the .bin has {data.size}")
+    if boundaries == 1 and documents[0] == 0:
+        # GPT-NeoX merges indexes without their documents, and reads each sequence as one.
+        documents, boundaries = np.arange(sequences + 1), sequences + 1
     covering = boundaries and documents[0] == 0 and documents[-1] == sequences
     check(
         covering and (documents[1:] >= documents[:-1]).all(),

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from batchspec.spec import BatchSpecWarning, InputError, OptionError
 from batchspec.spec.options.checks import check_choice, check_integer
 
 _SHOWN_FILES = 3
+_NUMBERED = re.compile(r"(.*?)([0-9]+)(\.[^./]*)?$", re.DOTALL)
 
 
 def find_documents(
@@ -64,7 +66,10 @@ def find_documents(
 
     found: list[FileSource] = []
     incomplete: list[str] = []
-    for run in _runs([replace(source, documents=files.get(at)) for at, source in enumerate(sources)]):
+    sources = [replace(source, documents=files.get(at)) for at, source in enumerate(sources)]
+    for earlier, later in pairwise(sources):
+        _refuse_gap(earlier, later, separator_id)
+    for run in _runs(sources):
         shards = [source.documents for source in run if source.documents is not None]
         if not shards or not shards[0].layout.needs_separator:
             found += run
@@ -119,24 +124,42 @@ def _runs(sources: list[FileSource]) -> list[list[FileSource]]:
     """The sources in groups. Only the shards of one llm.c stream share a group."""
     runs: list[list[FileSource]] = []
     for source in sources:
-        if runs and _continues(runs[-1][-1], source):
+        if runs and _shards_apart(runs[-1][-1], source) == 1:
             runs[-1].append(source)
         else:
             runs.append([source])
     return runs
 
 
-def _continues(earlier: FileSource, later: FileSource) -> bool:
-    """Whether both are llm.c shards, and their paths differ only in a number that goes up by one."""
+def _shards_apart(earlier: FileSource, later: FileSource) -> int:
+    """Of two llm.c shards whose paths differ only in a number, how far that goes up. Of any others, 0."""
     if earlier.documents is None or later.documents is None:
-        return False
+        return 0
     layouts = earlier.documents.layout, later.documents.layout
     if any(layout.boundaries is not Boundaries.SEPARATOR_BEFORE for layout in layouts):
-        return False
-    first, second = (re.fullmatch(r"(.*?)([0-9]+)", str(layout.path.with_suffix(""))) for layout in layouts)
+        return 0
+    first, second = (_NUMBERED.fullmatch(str(layout.path)) for layout in layouts)
     if first is None or second is None or layouts[0].token_type != layouts[1].token_type:
-        return False
-    return first[1] == second[1] and int(first[2]) + 1 == int(second[2])
+        return 0
+    return int(second[2]) - int(first[2]) if first[1] == second[1] else 0
+
+
+def _refuse_gap(earlier: FileSource, later: FileSource, separator_id: int | None) -> None:
+    """A shard that is there, and is not among the inputs, was left out on purpose."""
+    if (
+        _shards_apart(earlier, later) <= 1
+        or later.documents is None
+        or not _incomplete(later.documents, separator_id)
+    ):
+        return
+    missing = _NUMBERED.sub(
+        lambda name: f"{name[1]}{int(name[2]) + 1:0{len(name[2])}}{name[3] or ''}", earlier.path.name
+    )
+    if not earlier.path.with_name(missing).exists():
+        raise InputError(
+            f"{missing} is missing between {earlier.name} and {later.name}, which begins in the middle of a "
+            "document. Copy it again. To go on without it, move the shards after the gap to another folder."
+        )
 
 
 def _require_separator(shards: list[TokenDocuments], separator_id: int | None) -> None:
