@@ -9,7 +9,7 @@ import transformers
 import trl
 
 from batchspec import data
-from tests.benchmarks.tools import best_times, cost, lognormal, speedup
+from tests.benchmarks.tools import best_times, lognormal, speedup
 from tests.models import llama
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
@@ -73,18 +73,6 @@ def preparation(arguments, count=4000):
         speedup(f"{count:,} chats of 6 turns, {name}", *best_times(ours, theirs, rounds=2), at_least=1)
 
 
-def turns(arguments, total=12_000):
-    """The time for a turn in chats of 200 turns, over that in chats of 20."""
-    tokenizer = load()
-    long, short = (conversations(tokenizer, total // turns, turns) for turns in (200, 20))
-    for name, options in (("whole", {}), ("split at 1,536", {"cut_turns": "split", "max_length": 1536})):
-        timed = [
-            lambda rows=rows, options=options: data.tokenize(rows, tokenizer, **options)
-            for rows in (long, short)
-        ]
-        cost(name, *best_times(*timed, rounds=2), at_most=None if options else 1.25)
-
-
 def trees(arguments, count=100, turns=24):
     """data.tokenize on chats under Qwen3's template, against SFTTrainer's preparation of one record an answer."""
     tokenizer = load()
@@ -113,4 +101,4 @@ def trees(arguments, count=100, turns=24):
     speedup(f"{count:,} reasoning chats of {turns} turns", *best_times(ours, theirs, rounds=2), at_least=2)
 
 
-BENCHMARKS = [preparation, turns, trees]
+BENCHMARKS = [preparation, trees]

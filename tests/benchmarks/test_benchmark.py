@@ -30,3 +30,15 @@ def test_the_training_benchmarks_run_in_miniature(capsys):
     assert out.count("against TRL's packing") == 3
     assert "nothing shared" in out
     assert "against concatenate-and-chunk" in out
+
+
+def test_the_benchmarks_of_growth_run_in_miniature(capsys):
+    pytest.importorskip("trl")
+    from tests.benchmarks import bench_growth
+
+    bench_growth.turns(None, size=4, chats=1)
+    bench_growth.messages(None, size=100)
+    bench_growth.sequences(None, size=16)
+    bench_growth.shards(None, size=2)
+    bench_growth.steps(None, size=1000)
+    assert capsys.readouterr().out.count("target <= 12") == 22
