@@ -45,7 +45,7 @@ def decompose(
     )
 
     from batchspec.data.jobs.decompose import decompose_corpus
-    from batchspec.data.jobs.plots import check_plot, plot_buckets
+    from batchspec.data.jobs.plots import after_writing, check_plot, plot_buckets
     from batchspec.data.jobs.shards import choose_target
     from batchspec.fast import DDSampler
 
@@ -57,7 +57,8 @@ def decompose(
     if plot is not None:
         steps = any(bucket["steps"] for bucket in report["buckets"])
         sampler = DDSampler(lengths, tokens_per_step, cycles=cycles, **settings) if steps else None
-        plot_buckets(plot, report["buckets"], sampler, f"Curriculum: {curriculum}")
+        with after_writing(output):
+            plot_buckets(plot, report["buckets"], sampler, f"Curriculum: {curriculum}")
     if json:
         show_json(report | {"ledger": report["ledger"].to_dict()} | job.notes())
     else:

@@ -64,7 +64,7 @@ def mix(
     read_max_passes(max_passes)
 
     from batchspec.data.jobs.mix import describe_sources, plan_mixture, write_mixture
-    from batchspec.data.jobs.plots import check_plot, plot_mixture
+    from batchspec.data.jobs.plots import after_writing, check_plot, plot_mixture
     from batchspec.data.jobs.shards import choose_target
 
     if plot is not None:
@@ -78,7 +78,8 @@ def mix(
         if target is not None:
             write_mixture(jobs, run, options, target)
     if plot is not None:
-        plot_mixture(plot, sampler)
+        with after_writing(output):
+            plot_mixture(plot, sampler)
 
     described = describe_sources(sampler)
     ledger = run.ledger + Ledger(bad_rows=sum(job.corpus.bad_rows for job in jobs))

@@ -85,3 +85,14 @@ def test_a_cut_compressed_file_is_an_error(tmp_path, name):
     (tmp_path / name).write_bytes(VARIANTS[name][:-5])
     with pytest.raises(InputError, match=f"{name} cannot be read"):
         texts_of(tmp_path, skip_bad_rows=True)
+
+
+def test_a_store_is_tokenized_by_the_same_choice(tmp_path, cli):
+    TOKENIZER.save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "a.txt").write_text("A\n\nB\nC\n")
+    for source in (tmp_path / "a.txt", (tmp_path / "a.txt").as_uri()):
+        options = "--tokenizer", tmp_path / "tokenizer", "--output", tmp_path / "out", "--overwrite"
+        for sample_by, lines in (("line", [1, 3, 4]), ("paragraph", [1, 3])):
+            assert cli("tokenize", source, *options, "--sample-by", sample_by).code == 0
+            store = data.read(tmp_path / "out")
+            assert [store.origin(number).record for number in range(len(store))] == lines

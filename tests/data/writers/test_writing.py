@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import json
 import os
@@ -193,3 +194,20 @@ def test_decompose(cli, tmp_path, inputs):
     assert "Concatenate and chunk" in cli(*arguments).out
     assert "100.0% of the corpus" in cli("decompose", inputs, "--plot", tmp_path / "p.svg").out
     assert "Use 256 or 512" in cli("decompose", inputs, "--min-length", 300).err
+
+
+def test_a_picture_that_fails_says_that_the_output_is_written(tmp_path, cli):
+    inputs = write_jsonl(tmp_path / "in.jsonl", [{"input_ids": list(range(600))}])
+    result = cli("decompose", inputs, "--output", tmp_path / "out", "--plot", inputs / "p.svg")
+    assert (result.code, "out was written, and is whole. Only the picture failed" in result.err) == (2, True)
+    assert data.read_manifest(tmp_path / "out")["rows"]
+
+
+def test_a_file_system_with_no_locks_is_named(tmp_path, cli, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    inputs = write_jsonl(tmp_path / "in.jsonl", [{"input_ids": [1, 2]}])
+    monkeypatch.setattr("fcntl.flock", refuse)
+    assert "has no locks (flock)" in cli("pack", inputs, "--max-length", 4, "--output", tmp_path / "out").err
+    assert os.listdir(tmp_path) == ["in.jsonl"]

@@ -12,7 +12,7 @@ from batchspec.data.writers.output import check_target, drafting
 from batchspec.data.writers.ownership import PICTURE_ENDINGS, PICTURE_MARK, own_picture
 from batchspec.fast import DDSampler, MixedSampler
 from batchspec.fast.kernels import Ints
-from batchspec.spec import OptionError
+from batchspec.spec import BatchSpecError, OptionError
 from batchspec.spec.errors import require
 
 _MOST_IN_A_LEGEND = 16
@@ -27,6 +27,19 @@ def check_plot(path: Location) -> None:
         raise OptionError(f"the picture {path} needs one of the endings {', '.join(PICTURE_ENDINGS)}.")
     require("matplotlib.figure", "plot")
     check_target(path, overwrite=True, proof=own_picture)
+
+
+@contextmanager
+def after_writing(output: Location | None) -> Iterator[None]:
+    """If the picture fails, say that the output is whole."""
+    try:
+        yield
+    except (BatchSpecError, OSError) as error:
+        if output is not None:
+            error.add_note(
+                f"{output} was written, and is whole. Only the picture failed. To draw it alone, leave out --output."
+            )
+        raise
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from batchspec.data.readers.detection import detect_shape, has_rows
 from batchspec.data.readers.finding.inputs import Found, Inputs, find_files
 from batchspec.data.readers.finding.mirrors import Fetching, RemoteInput
 from batchspec.data.readers.formats import split
+from batchspec.data.readers.formats.plain import check_sample_by, sampled_by
 from batchspec.data.readers.origins import StretchRead, place_stretches
 from batchspec.data.readers.shapes import Tokenized
 from batchspec.data.readers.source import FileSource
@@ -129,11 +130,15 @@ def _divide_local(
 ) -> _Division:
     engine.require_visible([stamp for source in sources for stamp in source.stamps])
     check_token_options(sources, reading.separator_id, reading.token_type)
+    check_sample_by(sources, reading.sample_by)
+    sources = sampled_by(sources, reading.sample_by)
     separator_id, token_type = reading.separator_id, reading.token_type
     documented = find_documents(
         sources, folder, engine, running.progress, separator_id=separator_id, token_type=token_type, head=None
     )
-    shape = detect_shape(documented, reading.tokenizing, reading.columns, reading.skip_bad_rows)
+    shape = detect_shape(
+        documented, reading.tokenizing, reading.columns, reading.skip_bad_rows, reading.rename
+    )
     check_masks_of_token_files(documented, reading)
 
     versions = {
@@ -176,15 +181,18 @@ def _divide_remote(
     for first in remote:
         with (
             tempfile.TemporaryDirectory(dir=folder) as scratch,
-            RemoteShare([first], reading.token_type).open(Path(scratch)) as share,
+            RemoteShare([first], reading.token_type, reading.sample_by).open(Path(scratch)) as share,
         ):
             if first is remote[-1] or has_rows(share.parts[0], reading.skip_bad_rows):
                 check_token_options(share.whole, None, reading.token_type)
-                shape = detect_shape(share.parts, reading.tokenizing, reading.columns, reading.skip_bad_rows)
+                check_sample_by(share.whole, reading.sample_by)
+                shape = detect_shape(
+                    share.parts, reading.tokenizing, reading.columns, reading.skip_bad_rows, reading.rename
+                )
                 break
     bundles = _bundles(remote, lambda each: each.size, shard_bytes)
     shares = [
-        RemoteShare(bundle, reading.token_type, following if engine.local else [])
+        RemoteShare(bundle, reading.token_type, reading.sample_by, following if engine.local else [])
         for bundle, following in zip(bundles, [*bundles[1:], []])
     ]
     facts = [list(map(_remote_facts, bundle)) for bundle in bundles]

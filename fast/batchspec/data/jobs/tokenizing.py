@@ -21,9 +21,10 @@ from batchspec.data.manifest import hash_file
 from batchspec.data.readers.corpus import no_progress
 from batchspec.data.readers.finding.inputs import Found
 from batchspec.data.readers.finding.mirrors import Fetching, RemoteInput, cacheable
+from batchspec.data.readers.formats.plain import sampled_by
 from batchspec.data.readers.schemas import widened, widest_schema
 from batchspec.data.readers.shapes import Tokenized
-from batchspec.data.readers.source import FileSource, describe_inputs
+from batchspec.data.readers.source import FileSource, SampleBy, describe_inputs
 from batchspec.data.readers.spool import SourceBlock, Spool, blocks_for
 from batchspec.data.readers.stores import ShardIndex, decode_schema, encode_schema, map_stream
 from batchspec.data.readers.texts import Text
@@ -57,6 +58,7 @@ class RemoteShare:
 
     inputs: list[RemoteInput]
     token_type: str | None
+    sample_by: SampleBy | None
     following: list[RemoteInput] = field(default_factory=list)
 
     @contextmanager
@@ -72,7 +74,7 @@ class RemoteShare:
             parts = find_documents(
                 whole, folder, Engine(), no_progress, separator_id=None, token_type=self.token_type, head=None
             )
-            yield LocalShare(parts, whole)
+            yield LocalShare(sampled_by(parts, self.sample_by), whole)
 
 
 @dataclass

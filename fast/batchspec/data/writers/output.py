@@ -167,6 +167,15 @@ def _locked(home: Path, output: Path) -> Iterator[None]:
         raise OptionError(
             f"another run is writing {output}. Wait for it, or choose another output."
         ) from None
+    except (OSError, NotImplementedError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise
+        if not (home / "shelf").exists():
+            shutil.rmtree(home, ignore_errors=True)
+        raise OptionError(
+            f"the file system of {output} has no locks (flock), which keep two runs from spoiling one output. "
+            "Mount it with locks, or write the output to another disk and copy it there."
+        ) from None
     try:
         yield
     finally:
