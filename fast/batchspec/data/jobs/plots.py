@@ -30,7 +30,7 @@ def check_plot(path: Location) -> None:
 
 
 @contextmanager
-def after_writing(output: Location | None) -> Iterator[None]:
+def after_writing(output: "Location | None") -> Iterator[None]:
     """If the picture fails, say that the output is whole."""
     try:
         yield

@@ -190,7 +190,7 @@ def _encode(
             ]
         else:
             with _ONE_LONG_TEXT:
-                encoded = [_compact(*encode([texts[first]]), with_offsets)]
+                encoded = [_compact(encode([texts[first]])[0], with_offsets)]
         yield from encoded
         first += len(encoded)
 
