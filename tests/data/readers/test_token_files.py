@@ -203,8 +203,9 @@ def test_only_neighbouring_shards_are_joined(tmp_path, names):
     paths = [tmp_path / f"{name}.bin" for name in names]
     files.write_llmc(paths[0], [END, 1])
     files.write_llmc(paths[1], [2, 3, END, 4])
+    (tmp_path / "train_2.bin").touch()
     with pytest.warns(BatchSpecWarning, match=f"the first 2 tokens of .*{names[1]}"):
-        assert ids_of(data.read(paths, separator_id=END)) == [[END, 1], [2, 3], [END, 4]]
+        assert ids_of(data.read(paths, separator_id=END, split="all")) == [[END, 1], [2, 3], [END, 4]]
 
 
 def test_show_reads_only_the_files_that_it_needs(tmp_path, cli):

@@ -209,6 +209,7 @@ def test_reasoning_calls_and_results_as_parts(name):
         ({"conversation": [{"instruction": "Add", "input": "1 2", "output": "3"}]}, "also has 'instruction'"),
         ({"input": "", "output": "A whole book"}, "no question"),
         (side_by_side(chat("A", "B", "C", "D")) | {"label": [0, 1]}, "seems to say what to train on"),
+        ({"messages": [{"role": "tool", "parameters": {}, "observation": {}}]}, "Write a call as"),
         ({"role": "user", "text": "Hi"}, "it is one message"),
     ],
 )
@@ -311,3 +312,11 @@ def test_rename_reaches_keys_of_messages_and_roles_and_names_what_it_replaces():
     )
     with pytest.raises(InputError, match="'a' and its 'b' would both become 'text'"):
         data.tokenize([{"a": "A", "b": "B"}], QWEN, rename={"a": "text", "b": "text"})
+
+
+def test_a_label_that_is_a_class_gets_a_hint_that_works():
+    rows = [{"Label": label, "input": "How far?", "output": "A mile"} for label in (2, 2, 1)]
+    with pytest.raises(InputError, match="example 2: .* pass --rename Label=class"):
+        data.tokenize(rows, QWEN)
+    wanted, _ = tokenized([{"messages": ASKED}] * 3, QWEN)
+    assert tokenized(rows, QWEN, rename={"Label": "class"}) == (wanted, ["Columns left out: 'Label'."])

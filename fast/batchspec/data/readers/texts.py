@@ -139,9 +139,13 @@ class Text:
         """What `convert` needs of a row. Raises `BadRow`."""
         example, row = self.read(record)
         if example.kind != self.kind:
-            raise BadRow(
-                f"it is a {example.kind}, and the first rows are each a {self.kind}. Keep them in two files"
-            )
+            way_on = "Keep them in two files"
+            if "pair" not in (example.kind, self.kind) and row.find("label"):
+                key = next((old for old, new in self.rename.items() if new == "label"), "label")
+                way_on += (
+                    f". If its {key!r} is a class, and does not judge the answer, pass --rename {key}=class"
+                )
+            raise BadRow(f"it is a {example.kind}, and the first rows are each a {self.kind}. {way_on}")
         numbers = {name: _number(name, row.take(name)) for name in self.numbers}
         for name in _NUMBERS[self.kind]:
             if name not in self.numbers and row.find(name):

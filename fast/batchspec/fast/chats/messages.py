@@ -37,6 +37,7 @@ _EXCHANGE = {
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")
 _SWITCHES = ("loss", "loss_mask", "step_loss_mask", "train", "training", "trainable")
 _OPPOSITE_SWITCHES = ("masked",)
+_BESIDE = {"name", "tool_call_id", *REASONING, *_WEIGHTS, *_SWITCHES}
 _LIKE_A_FLAG = re.compile(r"mask|weight|(^|_)(loss|train|learn)|^(ignore|skip)$")
 
 INSIDE_MESSAGES = ("role", "content", "tool_calls", "reasoning_content", "loss", *ROLES)
@@ -131,10 +132,17 @@ def _pop_first(fields: JsonObject, keys: tuple[str, ...]) -> Any:
 
 
 def _no_message(given: JsonObject, name: str) -> BadRow:
+    """With more unknown keys than missing ones, a new name for one would leave out the others."""
+    missing = [names[0] for names in (_ROLE, _CONTENT) if first_of(given, names) is None]
+    unknown = {key for key, value in given.items() if value is not None} - {*_ROLE, *_CONTENT, *_BESIDE}
+    way_on = "Write a call as an answer's 'tool_calls', and its result as a message of the role 'tool'"
+    if len(unknown) == len(missing):
+        way_on = (
+            f"If that is only a matter of names, pass {' '.join(f'--rename OLD={new}' for new in missing)}"
+        )
     return BadRow(
         f"its {name!r} must be messages, each with a 'role' and a 'content', and one has "
-        f"{', '.join(map(repr, given)) or 'nothing'}. If those are other names for them, pass --rename OLD=role "
-        "or --rename OLD=content"
+        f"{', '.join(map(repr, given)) or 'nothing'}. {way_on}"
     )
 
 
@@ -144,7 +152,7 @@ def _read_message(given: JsonObject, name: str, rename: Mapping[str, str]) -> It
     role, content = _pop_first(message, _ROLE), _pop_first(message, _CONTENT)
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     # A table leaves a null content out. Beside an unknown key, the text is more likely under that key.
-    others = message.keys() - {"name", "tool_call_id", *REASONING, *_WEIGHTS, *_SWITCHES}
+    others = message.keys() - _BESIDE
     if not isinstance(role, str) or (content is None and not calls and others and "content" not in given):
         raise _no_message(given, name)
     if role in ("function_call", "tool_call") and content is not None:
