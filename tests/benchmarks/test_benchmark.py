@@ -34,7 +34,7 @@ def test_the_training_benchmarks_run_in_miniature(capsys):
 
 def test_the_benchmarks_of_growth_run_in_miniature(capsys):
     pytest.importorskip("trl")
-    from tests.benchmarks import bench_growth
+    from tests.benchmarks.data import bench_growth
 
     bench_growth.turns(None, size=4, chats=1)
     bench_growth.messages(None, size=100)
