@@ -34,7 +34,7 @@ def thinking(answers, *rest):
 )
 def test_a_text_past_the_limit_never_reaches_the_tokenizer(tmp_path, monkeypatch, row):
     monkeypatch.delattr(tokenizers, "_encode")
-    with pytest.raises(InputError, match="a.jsonl, line 1: its text is longer than the limit of 8 MiB"):
+    with pytest.raises(InputError, match="a.jsonl, line 1: its text is longer than the limit of 4 MiB"):
         data.read(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer=QWEN)
 
 
@@ -44,6 +44,7 @@ def test_long_texts_are_tokenized_apart_and_alike(monkeypatch):
     ]
     wanted = tokenized(rows, QWEN)
     monkeypatch.setattr(tokenizers, "_CHARACTERS_AT_ONCE", 400)
+    monkeypatch.setattr(tokenizers, "_MOST_PAIRS", 200)
     assert tokenized(rows, QWEN) == wanted
 
 

@@ -2,8 +2,8 @@
 
 from batchspec.fast.core.records import BadRow
 
-MAX_TEXT_BYTES = 2**23
-"""The longest document, in UTF-8: about two million tokens. A tokenizer needs some 200 bytes for each byte."""
+MAX_TEXT_BYTES = 2**22
+"""The longest document, in UTF-8: about a million tokens. A tokenizer needs up to 450 bytes for each byte."""
 
 MAX_RENDERINGS, MAX_RENDERED_CHARACTERS = 1000, 2**28
 """Of a chat that is rendered once for each answer: the most answers, and the most that times its length."""

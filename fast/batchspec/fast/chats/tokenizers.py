@@ -5,6 +5,7 @@ import os
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from operator import itemgetter
@@ -26,6 +27,7 @@ BREAK = "qzjxspelledxjzq"
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _CHARACTERS_AT_ONCE = 2**20
+_MOST_PAIRS = 2**15
 _ONE_LONG_TEXT = Lock()
 
 TokenPlaces: TypeAlias = Sequence[tuple[int, int]] | Array
@@ -183,21 +185,17 @@ def _encode(
     reached, first = list(accumulate(map(len, texts), initial=0)), 0
     while first < len(texts):
         last = bisect_right(reached, reached[first] + _CHARACTERS_AT_ONCE) - 1
-        if last > first:
-            encoded = [
-                (_as_ids(each.ids), each.offsets if with_offsets else ())
-                for each in encode(texts[first:last])
-            ]
-        else:
-            with _ONE_LONG_TEXT:
-                encoded = [_compact(encode([texts[first]])[0], with_offsets)]
+        with _ONE_LONG_TEXT if last == first else nullcontext():
+            encoded = [_kept(each, with_offsets) for each in encode(texts[first : max(last, first + 1)])]
         yield from encoded
         first += len(encoded)
 
 
-def _compact(encoding: Any, with_offsets: bool) -> tuple[Array, TokenPlaces]:
-    """Python's own pairs would take fifteen times as much."""
-    places = map(encoding.token_to_chars, range(len(encoding) if with_offsets else 0))
+def _kept(encoding: Any, with_offsets: bool) -> tuple[Array, TokenPlaces]:
+    """Python's own pairs are quicker to get than an array, and take fifteen times the memory."""
+    if not with_offsets or len(encoding) <= _MOST_PAIRS:
+        return _as_ids(encoding.ids), encoding.offsets if with_offsets else ()
+    places = map(encoding.token_to_chars, range(len(encoding)))
     return _as_ids(encoding.ids), np.fromiter(places, np.dtype((np.int32, 2)))
 
 
