@@ -138,7 +138,7 @@ def test_an_empty_input_gives_no_rows(cli, tmp_path, output):
         ([{"input_ids": [1]}] * 150 + [{"input_ids": [1], "labels": [1]}], [], "line 151: it has 'labels'"),
         ([{"tokens": [1], "id": 1}], [], "The columns present are: 'tokens', 'id'"),
         ([{"text": "a"}], [], "pass --tokenizer"),
-        ([{"body": "a"}], ["--tokenizer", "distilbert/distilgpt2"], "--rename body=text"),
+        ([{"body": "a b"}], ["--tokenizer", "distilbert/distilgpt2"], "--rename body=text"),
         ([{"text": "a"}], ["--tokenizer", "/no/such/folder"], "cannot be loaded"),
         ([{"input_ids": [1], "seq_lengths": [1]}], [], "packed already"),
         ([{"input_ids": [1]}], ["--strategy", "warped"], "Did you mean 'wrapped'"),
