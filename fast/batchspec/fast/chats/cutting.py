@@ -5,10 +5,16 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, takewhile
 from typing import Literal, NamedTuple, get_args
 
+from batchspec.fast.core.records import BadRow
+
 CutTurns = Literal["keep_start", "keep_end", "split"]
 CUT_TURNS: tuple[str, ...] = get_args(CutTurns)
 _SYSTEM_ROLES = ("system", "developer")
 _CHARACTERS_A_TOKEN = 4  # The first guess. Each trial tells it better.
+
+
+class NoRoom(BadRow):
+    """What every example begins with is too long."""
 
 
 class Cut(NamedTuple):

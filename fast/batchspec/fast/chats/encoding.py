@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from batchspec.fast.chats.conversations import Rendering
-from batchspec.fast.chats.cutting import CUT_TURNS, Cut, CutTurns, cut_conversation, find_exchanges
+from batchspec.fast.chats.cutting import CUT_TURNS, Cut, CutTurns, NoRoom, cut_conversation, find_exchanges
 from batchspec.fast.chats.layouts import ParsedRecord
 from batchspec.fast.chats.limits import characters_in, check_text_size
 from batchspec.fast.chats.marks import Message
@@ -159,7 +159,7 @@ class Encoder:
             tokens = self._count_tokens(text) if len(text.encode()) > max_length else 0
         if tokens > max_length:
             what = " and ".join(["system turn"] * bool(system) + ["tools"] * bool(parsed.tools))
-            raise BadRow(
+            raise NoRoom(
                 f"with its {what}, even an empty exchange takes {tokens:,} tokens, so no cut brings it down to "
                 f"max_length={max_length:,}. Raise max_length, or shorten its {what}"
             )

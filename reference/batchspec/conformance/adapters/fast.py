@@ -10,7 +10,7 @@ import numpy as np
 from batchspec import fast
 from batchspec.conformance.adapters.backend import Backend
 from batchspec.conformance.adapters.tables import describe_document, jinja_of, table_tokenizer
-from batchspec.fast.chats.cutting import CutTurns
+from batchspec.fast.chats.cutting import CutTurns, NoRoom
 from batchspec.fast.chats.encoding import Encoder, Tokenizing
 from batchspec.fast.chats.layouts import Row, read_example
 from batchspec.fast.core import randomness
@@ -73,7 +73,7 @@ def render_chat(
     try:
         rendered = encoder.render(read_example(Row({"messages": messages}), has_template=True), "the chat")
     except BadRow as fault:
-        raise InputError(f"{fault}.", "CHAT-2") from None
+        raise InputError(f"{fault}.", "CHAT-3" if isinstance(fault, NoRoom) else "CHAT-2") from None
     [encoded] = encoder.encode([rendered], Notes())
     examples = [
         describe_document(tokenizer, own.ids.tolist(), own.targets.tolist(), turn_tokens)
