@@ -60,6 +60,7 @@ nav:
       - api.md
       - commands.md
       - trainer-settings.md
+      - architectures.md
       - benchmarks.md
       - conformance-results.md
       - differences.md

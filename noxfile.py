@@ -82,6 +82,15 @@ def frameworks(session: nox.Session) -> None:
 
 
 @nox.session
+def architectures(session: nox.Session) -> None:
+    """Try every causal architecture, and write their page. Names after -- choose some, and write nothing."""
+    install(session, "test")
+    session.run("python", "-m", "tests.architectures", *session.posargs)
+    if not session.posargs:
+        session.run("pytest", "-m", "every_family", "tests/train/model")
+
+
+@nox.session
 def docs(session: nox.Session) -> None:
     """Build the site into site/."""
     install(session, "docs")

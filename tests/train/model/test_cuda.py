@@ -6,7 +6,8 @@ import torch
 from batchspec import train
 from batchspec.train.model.layers import kernels
 from tests.fast.device.layers import needs_cuda
-from tests.train.families import SERVED, alone, documents, packed, tiny, together
+from tests.train.families import HYBRIDS, SERVED, alone, documents, hybrid, packed, tiny, together
+from tests.train.model.test_hybrids import TREE, assert_isolated, each_row_alone, serve
 from tests.train.sharing.test_models import padded, results
 
 pytestmark = needs_cuda
@@ -41,6 +42,18 @@ def test_a_prefix_tree_is_as_close_to_float32_as_the_padded_batch(family):
     expected, model = results(tiny(family, "eager").cuda(), batch), tiny(family).to("cuda", torch.bfloat16)
     stock = error(results(model, batch), expected)
     assert error(results(train.use_sharing(model), batch), expected) <= 2 * stock + 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_hybrid_is_as_close_to_float32_as_the_stock_model(family, dtype):
+    exact, stock = hybrid(family).cuda(), hybrid(family).to("cuda", dtype)
+    model = serve(hybrid(family).to("cuda", dtype)).train()
+    expected = alone(exact, *ROWS)
+    assert error(together(model, *ROWS), expected) <= 2 * error(alone(stock, *ROWS), expected) + 1e-3
+    expected, ours = each_row_alone(exact, TREE), results(model, padded(TREE, device="cuda"))
+    assert error(ours, expected) <= 2 * error(each_row_alone(stock, TREE), expected) + 1e-3
+    assert_isolated(model)
 
 
 def test_a_row_of_131072_tokens_needs_no_mask():

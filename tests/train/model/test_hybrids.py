@@ -56,13 +56,16 @@ def each_row_alone(model, rows):
 def gradient_at_embeddings(model, batch, pick):
     """For each computed token, whether the picked logits have any gradient there, and the ids of those tokens."""
     seen = []
+    on_device = {
+        key: value.to(model.device) if torch.is_tensor(value) else value for key, value in batch.items()
+    }
 
     def note(module, arguments, output):
         seen.append((arguments[0], output.detach().requires_grad_()))
         return seen[-1][1].clone()
 
     with model.get_input_embeddings().register_forward_hook(note):
-        logits = pick(model(**batch).logits)
+        logits = pick(model(**on_device).logits)
     ids, embedded = seen[-1]
     [gradient] = torch.autograd.grad(logits.float().square().sum(), embedded)
     return gradient.flatten(0, 1).any(dim=1), ids.flatten()

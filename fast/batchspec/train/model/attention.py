@@ -12,7 +12,7 @@ from batchspec.train.model.check.isolation import Isolation, describe_failure, j
 from batchspec.train.model.check.probes import Prober, probing
 from batchspec.train.model.finding import find_backbones, find_model, has_weights
 from batchspec.train.model.gate import gate_of, opening, refusal
-from batchspec.train.model.layers.interface import DENSE, own_attention
+from batchspec.train.model.layers.interface import DENSE, own_attention, refuse_indexer
 from batchspec.train.model.layers.recurrence import find_mixers
 from batchspec.train.model.layout import Unservable
 from batchspec.train.model.lengths import Extent
@@ -92,9 +92,9 @@ def choose_attention(prober: Prober, extent: Extent, attention: str, way_out: st
 
     verdict = _judge_as_it_is(prober, extent)
     if not verdict:
-        if why_not is not None:
+        if why_not is not None and why_not not in verdict.message:
             way_out = f"It cannot attend by segment either: {why_not}. {way_out}"
-        elif needs_layout(model):
+        elif why_not is None and needs_layout(model):
             way_out = f"Leave attention='model' out, so that batchspec can keep them apart. {way_out}"
         raise OptionError(f"{verdict.message} {way_out}", "COLL-7")
     if why_not is not None:
@@ -152,6 +152,7 @@ def _judge_as_it_is(prober: Prober, extent: Extent) -> Isolation:
     attention = "attention by segment" if packs(model) else f"{own_attention(model)} attention"
     name = f"{type(model).__name__} with {attention}"
     try:
+        refuse_indexer(model)
         with probing(model, prober.device):
             return judge_packing(prober, extent, name)
     except torch.OutOfMemoryError:

@@ -96,6 +96,10 @@ def judge_packing(prober: Prober, extent: Extent, name: str, by_gradient: bool =
             full_leak, _ = gradient_at_strangers(prober, prober.plain(stranger, probe))
             message = f"{name} lets packed documents see each other{_through(layer)}."
             return Isolation(False, leak / max(full_leak, leak), drift, message)
+    if _embeddings_differ(prober.embed(batches[0]), prober.embed(prober.plain(probe))):
+        return Isolation(
+            False, 0.0, drift, f"{name} embeds a packed document at other positions than it has alone."
+        )
     if drift > tolerance_of(prober):
         return Isolation(False, 0.0, drift, f"{name} gives a packed document other logits than it has alone.")
 
@@ -135,14 +139,24 @@ def shares_rightly(prober: Prober, unshared: Callable[[], AbstractContextManager
     """Whether a branch gets what it has in the padded batch, with `before` places of padding on the left."""
     prefix, sibling, probe = prober.document(_PREFIX), prober.stranger(_PROBE), prober.document(_PROBE)
 
-    def run(prefix: Ints) -> Tensor:
-        batch = prober.pad([prefix, sibling], [prefix, probe], before=before)
-        return prober.run(batch)[-1, -_PROBE - PADDING : -PADDING]
-
+    batch, other = (
+        prober.pad([each, sibling], [each, probe], before=before)
+        for each in (prefix, prober.document(_PREFIX))
+    )
+    places = -1, slice(-_PROBE - PADDING, -PADDING)
     with unshared():
-        expected = run(prefix)
-        full_effect = run(prober.document(_PREFIX)) - expected
-    return share_of(run(prefix) - expected, full_effect) <= tolerance_of(prober)
+        embedded, expected = prober.embed(batch), prober.run(batch)[places]
+        full_effect = prober.run(other)[places] - expected
+    if embedded is not None and _embeddings_differ(prober.embed(batch), embedded[:-PADDING]):
+        return False
+    return share_of(prober.run(batch)[places] - expected, full_effect) <= tolerance_of(prober)
+
+
+def _embeddings_differ(actual: Tensor | None, expected: Tensor | None) -> bool:
+    """At the probe, which comes last. No rounding has built up before the first block, so wrong positions show."""
+    if actual is None or expected is None:
+        return False
+    return share_of(actual[-_PROBE:] - expected[-_PROBE:], expected[-_PROBE:]) > _TOLERANCE
 
 
 def _through(layer: str | None) -> str:

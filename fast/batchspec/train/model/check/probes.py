@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from batchspec.fast import SFTCollator, TokenStore
 from batchspec.fast.kernels import Ints
@@ -81,7 +81,7 @@ class Prober:
         inputs = {
             key: value.to(self.device) if torch.is_tensor(value) else value for key, value in batch.items()
         }
-        if "logits_to_keep" in argument_names(self.model):
+        if "logits_to_keep" in argument_names(self.model) and self.model not in find_backbones(self.model):
             inputs["logits_to_keep"] = 1
         outputs = []
         with ExitStack() as hooks:
@@ -90,7 +90,21 @@ class Prober:
                     backbone.register_forward_hook(lambda _, __, output: outputs.append(output))
                 )
             output = self.forward(**inputs)
-        return (outputs[-1] if outputs and not hasattr(output, "last_hidden_state") else output)[0].float()
+        if hasattr(output, "last_hidden_state") and not hasattr(output, "logits"):
+            return output.last_hidden_state.float()
+        return (outputs[-1] if outputs else output)[0].float()
+
+    def embed(self, batch: Batch) -> Tensor | None:
+        """What the first block is given for the batch's last row, if that is a vector for each token."""
+        found = []
+        with ExitStack() as hooks:
+            for module in self.model.modules():
+                if isinstance(module, GradientCheckpointingLayer):
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(lambda _, given: found.append(given[:1]))
+                    )
+            self.run(batch)
+        return found[0][0][-1].float() if found and found[0] and found[0][0].ndim == 3 else None
 
 
 class _Probing(TorchFunctionMode):  # type: ignore[misc]

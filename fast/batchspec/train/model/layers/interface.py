@@ -41,8 +41,15 @@ def refuse_settings(model: PreTrainedModel) -> None:
         raise Unservable("its configuration sets output_attentions, which asks for weights of the row's size")
     if own == "eager" and getattr(config, "reorder_and_upcast_attn", False):
         raise Unservable("its reorder_and_upcast_attn works only under the name of eager attention")
-    if getattr(config, "index_topk", None):
-        raise Unservable("its sparse attention has an indexer, which scores every pair of tokens in a row")
+    refuse_indexer(model)
+
+
+def refuse_indexer(model: PreTrainedModel) -> None:
+    """No gradient shows its choice of keys, and a probe is too short for it to leave any out."""
+    if any(type(module).__name__.endswith("Indexer") for module in model.modules()):
+        raise Unservable(
+            "its sparse attention has an indexer, which picks each token's keys from the whole row"
+        )
 
 
 def switch_attention(model: PreTrainedModel) -> None:

@@ -108,6 +108,10 @@ def with_one_target(batch: Batch) -> Batch:
         if key in batch:
             changed[key] = batch[key].clone()
             changed[key][0, -1] = value
+    if (
+        getattr(batch.get("attention_mask"), "ndim", None) == 2
+    ):  # A router's balancing loss divides by its sum.
+        changed["attention_mask"] = torch.ones_like(batch["attention_mask"])
     return changed
 
 
