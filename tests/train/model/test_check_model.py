@@ -6,7 +6,7 @@ import torch
 from batchspec import train
 from batchspec.spec import InputError, OptionError
 from batchspec.train.model.loading import load_model
-from tests.models import llama
+from tests.models import llama, needs_newest
 from tests.train.families import documents, llama4, longrope, packed, tiny
 
 
@@ -33,6 +33,14 @@ def test_real_weights(cli, dtype):
         0,
         "GPT2LMHeadModel with eager attention isolates packed documents.",
     )
+
+
+@needs_newest
+def test_the_command_says_how_a_hybrid_is_served(cli):
+    result = cli("check-model", "jamba", "--tiny")
+    assert result.code == 1
+    assert "(JambaMambaMixer)" in result.out
+    assert "call use_attention" in result.out
 
 
 def test_a_folder_without_a_tokenizer_and_one_that_is_no_model(cli, tmp_path):

@@ -247,6 +247,14 @@ def test_torchs_own_checkpointing_is_right_or_refused(whole_blocks):
         assert_close(list(together(model, *ROWS).values()), list(alone(hybrid("lfm2"), *ROWS).values()))
 
 
+def test_zero_3_is_refused_since_ranks_would_wait_for_each_other():
+    model = hybrid("lfm2")
+    for number, weight in enumerate(model.parameters()):
+        weight.ds_id = number  # DeepSpeed's mark on a partitioned weight.
+    with pytest.raises(OptionError, match="ZeRO-3 needs all ranks to call its Lfm2ShortConv equally often"):
+        train.use_attention(model)
+
+
 def test_a_model_without_positions_refuses_a_mask_beside_boundaries():
     with pytest.raises(InputError, match="Remove the mask"):
         train.use_attention(hybrid("mamba"))(**packed(documents([4, 5])), attention_mask=torch.ones(1, 9))
