@@ -51,10 +51,8 @@ def write_page(examinations):
     by_result = defaultdict(list)
     for each in built:
         if each not in served:
-            reasons = dict.fromkeys(
-                plain(outcome.reason) for outcome in (each.packing, each.sharing) if outcome.reason
-            )
-            by_result[each.packing.verdict, each.sharing.verdict, " ".join(reasons)].append(each.name)
+            reason = plain(each.packing.reason or each.sharing.reason)
+            by_result[each.packing.verdict, each.sharing.verdict, reason].append(each.name)
     lines += [f"| {names(group)} | {' | '.join(result)} |" for result, group in sorted(by_result.items())]
 
     unbuilt = names(each.name for each in examinations if each.packing is None)
@@ -70,8 +68,7 @@ def names(group):
 
 
 def plain(reason):
-    """A reason as a sentence, without the words of the exception that it may quote."""
-    reason = re.sub(r"(and no mask) \(.*?\)(?=\. With its own|$)", r"\1", reason, flags=re.DOTALL).replace(
-        "|", " "
-    )
+    """A reason as a sentence, without the path of a layer or the words of an exception."""
+    reason = re.sub(r"(and no mask) \(.*?\)(?=\. With its own|$)", r"\1", reason, flags=re.DOTALL)
+    reason = re.sub(r"through \S+ \((\w+)\)", r"through \1", reason)
     return f"{reason[0].upper()}{reason[1:]}."

@@ -86,11 +86,11 @@ def assert_isolated(model):
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_each_document_and_each_branch_gets_what_it_has_alone(family):
-    stock, model = hybrid(family), serve(hybrid(family))
+    stock, model = hybrid(family), train.use_attention(hybrid(family))
     expected = alone(stock, *ROWS)
     assert_close(together(model, *ROWS), expected)
     assert_close(together(model, *ROWS, padding_free=True), expected)
-    assert_close(results(model, padded(TREE)), each_row_alone(stock, TREE))
+    assert_close(results(train.use_sharing(model), padded(TREE)), each_row_alone(stock, TREE))
     assert model.batchspec_gate.counts.tokens_computed == 18 + 21 + 17 + 9 + 1 + 1 + 9 + 2 + 2 + 1
     assert_isolated(model)
 
