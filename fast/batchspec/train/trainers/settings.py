@@ -14,7 +14,7 @@ from transformers.trainer_pt_utils import AcceleratorConfig
 
 from batchspec.spec import OptionError
 from batchspec.train.trainers.takeover import PAIR_TRAINERS, Takeover, is_a, is_stock
-from batchspec.train.upstream.trainer import EVALUATION_LOADER_METHODS, TRAINING_LOADER_METHODS
+from batchspec.train.upstream.transformers import EVALUATION_LOADER_METHODS, TRAINING_LOADER_METHODS
 
 UNRELATED = frozenset(
     """

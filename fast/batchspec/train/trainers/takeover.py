@@ -13,7 +13,7 @@ from batchspec.spec import BatchSpecWarning, OptionError
 from batchspec.spec.options.checks import check_flag
 from batchspec.train.upstream.accelerate import check_accelerate
 from batchspec.train.upstream.checks import DATASETS
-from batchspec.train.upstream.trainer import check_trainer
+from batchspec.train.upstream.transformers import check_trainer
 from batchspec.train.upstream.trl import check_trl
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)

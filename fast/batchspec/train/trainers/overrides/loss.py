@@ -20,7 +20,7 @@ from batchspec.spec.shapes import Batch
 from batchspec.train.model.finding import find_model
 from batchspec.train.trainers.overrides.setup import TakenOver
 from batchspec.train.trainers.takeover import is_a, is_stock
-from batchspec.train.upstream.trainer import divides_by_accumulation
+from batchspec.train.upstream.transformers import divides_by_accumulation
 from batchspec.train.upstream.trl import has_fused_head
 
 

@@ -14,7 +14,7 @@ from batchspec.spec.shapes import JsonObject
 from batchspec.train.trainers.columns import TrainerData
 from batchspec.train.trainers.guard import ModelGuard
 from batchspec.train.trainers.overlong import LengthLimit
-from batchspec.train.upstream.trainer import OpenTrainer
+from batchspec.train.upstream.transformers import OpenTrainer
 
 
 @dataclass(frozen=True)
