@@ -42,6 +42,7 @@ nav:
       - guides/files.md
       - guides/scale.md
       - guides/buckets.md
+      - guides/plans.md
   - Contract:
       - contract/index.md
       - contract/rules.md

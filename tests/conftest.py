@@ -26,6 +26,12 @@ def _libraries_are_no_garbage():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cache_of_its_own(tmp_path_factory):
+    """No test reads or fills the user's cache."""
+    os.environ["BATCHSPEC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session", params=["reference", "fast"])
 def backend(request):
     from batchspec import fast, reference

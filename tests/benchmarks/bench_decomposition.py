@@ -101,4 +101,21 @@ def wikipedia(arguments):
         )
 
 
-BENCHMARKS = [sampler, gathering, wikipedia]
+def tails(arguments):
+    """An epoch of that histogram with its tails packed, against one with its tails dropped."""
+    if (lengths := histogram(arguments, "wikipedia_documents")) is None:
+        return
+    shares, attended = {}, {}
+    for way in ("drop", "pack"):
+        built = fast.DDSampler(lengths, STEP, tails=way)
+        served = np.concatenate([step.lengths for step in built])
+        assert served.sum() == built.ledger.tokens_out
+        shares[way] = 100 * served.sum() / lengths.sum()
+        attended[way] = (served * (served + 1) // 2).sum() / served.sum()
+    detail = f"{shares['drop']:.2f}% with tails dropped; the steps are {built.ledger.fill:.3%} full"
+    report("tokens that are trained on", shares["pack"], "%", at_least=99.5, detail=detail)
+    detail = f"a token attends to {attended['pack']:,.0f} against {attended['drop']:,.0f}"
+    report("attention for each token", attended["pack"] / attended["drop"], at_most=1, detail=detail)
+
+
+BENCHMARKS = [sampler, gathering, wikipedia, tails]

@@ -322,6 +322,8 @@ for rule, name, wrong in [
     ("DD-8", "ignores the curriculum", ignoring(curriculum="grow_p2")),
     ("DD-8", "ignores scale_odds", ignoring(scale_odds=False)),
     ("DD-9", "buckets take turns", steps_changed(takes_turns)),
+    ("DD-12", "drops the tails anyway", ignoring(tails="drop")),
+    ("STEP-14", "shuffles all the shards together", ignoring(shard_window=None, shard_sizes=None)),
     ("RAND-1", "adds the epoch to the seed", lambda c, d, o: c(seed=o.seed + o.get("epoch", 0), epoch=0)),
     ("RAND-2", "loses an item just past 2^k", lambda c, d, o: c(d[:256] if len(d) == 257 else d)),
     ("RAND-2", "does not shuffle", steps_changed(sorted)),

@@ -18,6 +18,7 @@ from batchspec.cli.checking.rule import rule
 from batchspec.cli.checking.vectors import vectors
 from batchspec.cli.decompose import decompose
 from batchspec.cli.demo import demo
+from batchspec.cli.locate import locate
 from batchspec.cli.mix import mix
 from batchspec.cli.pack import pack
 from batchspec.cli.show import show
@@ -28,7 +29,21 @@ from batchspec.runtime.garbage import rare_collections
 from batchspec.spec import CONTRACT_VERSION, BatchSpecError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, show, stats, tokenize, pack, decompose, mix, ab, check, check_model, rule, vectors):
+for command in (
+    demo,
+    show,
+    stats,
+    tokenize,
+    pack,
+    decompose,
+    mix,
+    locate,
+    ab,
+    check,
+    check_model,
+    rule,
+    vectors,
+):
     app.command()(flags.locating(command))
 
 

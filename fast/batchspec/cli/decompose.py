@@ -23,6 +23,9 @@ def decompose(
     min_length: Annotated[int, Option(help="The shortest piece, a power of two.")] = 256,
     max_length: Annotated[int, Option(help="The longest piece, a power of two.")] = 8192,
     tokens_per_step: Annotated[int, Option(help="The tokens of an optimizer step.")] = 2**19,
+    tails: Annotated[
+        str, Option(help="What to do with the tails below --min-length: drop or pack.")
+    ] = "drop",
     curriculum: Annotated[str, Option(help=f"For the picture: one of {', '.join(CURRICULA)}.")] = "grow_p2",
     cycles: Annotated[int, Option(help="For the picture: how many times the curriculum runs.")] = 1,
     plot: flags.Plot = None,
@@ -39,7 +42,12 @@ def decompose(
     json: flags.Json = False,
 ) -> None:
     """Show what Dataset Decomposition makes of a corpus, and perhaps write its buckets."""
-    settings: JsonObject = {"min_length": min_length, "max_length": max_length, "curriculum": curriculum}
+    settings: JsonObject = {
+        "min_length": min_length,
+        "max_length": max_length,
+        "curriculum": curriculum,
+        "tails": tails,
+    }
     options = DDOptions(
         tokens_per_step=tokens_per_step, cycles=cycles, divide_prompts=divide_prompts, **settings
     )
@@ -55,7 +63,7 @@ def decompose(
     with reading.open(inputs, target) as job:
         report, lengths = decompose_corpus(job, options, target)
     if plot is not None:
-        steps = any(bucket["steps"] for bucket in report["buckets"])
+        steps = any(bucket["steps"] for bucket in [*report["buckets"], report.get("packed_tails")] if bucket)
         sampler = DDSampler(lengths, tokens_per_step, cycles=cycles, **settings) if steps else None
         with after_writing(output):
             plot_buckets(plot, report["buckets"], sampler, f"Curriculum: {curriculum}")
@@ -72,6 +80,8 @@ def _show(report: JsonObject, options: DDOptions) -> None:
     ledger, buckets = report["ledger"], report["buckets"]
     skipped = f" {ledger.bad_rows:,} bad rows were skipped." if ledger.bad_rows else ""
     say(f"{ledger.documents_in:,} documents, {ledger.tokens_in:,} tokens.{skipped}\n")
+    if options.packs_tails:
+        buckets = [{**report["packed_tails"], "length": "Tails"}, *buckets]
     total: JsonObject = {key: sum(bucket[key] for bucket in buckets) for key in ("pieces", "tokens", "steps")}
     show_table(
         ["Length", "Pieces", "Tokens", "Share", f"Steps of {options.tokens_per_step:,}"],
@@ -87,12 +97,14 @@ def _show(report: JsonObject, options: DDOptions) -> None:
         ],
     )
     (_, tail), *lower = ((each["min_length"], each["tokens"]) for each in report["tails"])
-    say(f"\nThe dropped tail is {tail:,} tokens, {tail / max(1, ledger.tokens_in):.1%} of the corpus.")
-    if tail:
+    fate = f"tail, packed into {buckets[0]['rows']:,} rows," if options.packs_tails else "dropped tail"
+    say(f"\nThe {fate} is {tail:,} tokens, {tail / max(1, ledger.tokens_in):.1%} of the corpus.")
+    if tail and not options.packs_tails:
         show_table(
             ["Minimum", "Would also keep", "Tail"],
             [(least, tail - tokens, f"{tokens / ledger.tokens_in:.1%}") for least, tokens in lower],
         )
+        say("--tails pack keeps all of it, in rows that have boundaries.")
     say()
     show_table(
         [f"At {options.max_length:,}", "Average length", "Average context"],

@@ -18,6 +18,7 @@ from batchspec.conformance.checks import (
     resuming,
     sampling,
 )
+from batchspec.conformance.checks.steps import few_shards_at_a_time
 from batchspec.conformance.processes import orders
 from batchspec.conformance.scenario import Invariant, Scenario, all_of, refused
 from batchspec.conformance.trial import PACKERS, Case, Trial
@@ -67,6 +68,8 @@ _MEANING_BY_RULE: dict[str, Invariant] = {
     "STEP-12": resuming.skips,
     "MIX-12": resuming.resized,
     "MIX-13": resuming.dealt,
+    "DD-12": sampling.sound_tails,
+    "STEP-14": few_shards_at_a_time,
 }
 """The same for the rules whose option changes what a function must give."""
 

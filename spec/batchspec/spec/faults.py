@@ -259,7 +259,7 @@ def too_much_asked(length: int, tokens: int, available: int, fix: str) -> Option
 def no_full_step(
     tokens_per_step: int, taken: list[int], available: list[int], lengths: list[int]
 ) -> OptionError:
-    most = max(taken) - max(taken) % lengths[-1]
+    most = max(taken) - max(taken) % max(lengths)
     fix = f"Use a tokens_per_step of at most {most}" if most else "Use more data, or another range of lengths"
     return OptionError(
         f"no bucket fills a step of {tokens_per_step} tokens. The mixture takes {taken} of the "

@@ -23,7 +23,7 @@ from batchspec.spec.states import STATE_FORMAT, SourceIdentity
 # The purposes of RAND-1.
 SCHEDULE, PIECES, ROWS, DOCUMENTS = 1, 2, 3, 4
 SOURCE_ROWS, SOURCE_DOCUMENTS, SOURCE_PIECES, STEP_ROWS = 5, 6, 7, 8
-WINDOW_ROWS = 9
+WINDOW_ROWS, SHARDS = 9, 10
 
 Share = TypeVar("Share")
 Options = TypeVar("Options", PackedOptions, DDOptions, MixedOptions)

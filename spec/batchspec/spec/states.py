@@ -62,6 +62,14 @@ def digests_in_turn(parts: Iterable[bytes], sizes: Iterable[int]) -> list[str]:
     return digests
 
 
+def with_shards(sources: Sequence[SourceIdentity], shards: Sequence[Sequence[int]]) -> list[SourceIdentity]:
+    """STEP-14: under a window, the steps also depend on where the shards end."""
+    return [
+        source._replace(digest=digest_of([" ".join([source.digest, *map(str, sizes)]).encode()]))
+        for source, sizes in zip(sources, shards)
+    ]
+
+
 def _changed_options(options: SamplerOptions, only_deciding: bool = True) -> JsonObject:
     """The options that differ from their defaults."""
     chosen = [field for field in fields(options) if field.init and (field.compare or not only_deciding)]

@@ -34,7 +34,7 @@ from batchspec.spec.shapes import JsonObject
 
 _MOST_MAPPED = 2**14  # A process can map only some 65,000 files.
 _SOON_BATCHES, _MOST_REFETCHES = 16, 8
-_WINDOWS = ", or shuffle by windows of shards, so that a batch needs only a few"
+_WINDOWS = ", or give the sampler a shard_window, so that a batch needs only a few shards"
 
 
 class ShardIndex(NamedTuple):
@@ -76,6 +76,8 @@ class _StoreFiles:
         self.identity, self.tokens = manifest["identity"], manifest["tokens"]
         self.firsts = offsets_of(np.array([shard["rows"] for shard in self._shards], np.int64))
         self._mapped: dict[int, MappedShard] = {}
+        self._runs: dict[int, Ints] = {}
+        self.location = str(folder.absolute() if isinstance(folder, Path) else folder)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_mapped": {}}
@@ -109,9 +111,9 @@ class _StoreFiles:
     def origin(self, row: int) -> Origin:
         number = int(self.firsts.searchsorted(row, side="right")) - 1
         stretches = [FileStretch(**stretch) for stretch in self._shards[number]["sources"]]
-        return find_origin(
-            self._index(number).runs, stretches, row - int(self.firsts[number]), self._tokenizer
-        )
+        if number not in self._runs:
+            self._runs[number] = self._index(number).runs
+        return find_origin(self._runs[number], stretches, row - int(self.firsts[number]), self._tokenizer)
 
 
 def _not_as_described(name: object) -> InputError:

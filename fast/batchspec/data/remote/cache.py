@@ -18,9 +18,10 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
+from batchspec.runtime.folders import CACHE_VARIABLE, cache_folder
 from batchspec.spec import OptionError
 
-FOLDER_VARIABLE, SIZE_VARIABLE = "BATCHSPEC_CACHE", "BATCHSPEC_CACHE_SIZE"
+SIZE_VARIABLE = "BATCHSPEC_CACHE_SIZE"
 _DEFAULT_SIZE = "50GB"
 _ENTRY = re.compile(r"[0-9a-f]{64}-([0-9]+)")
 _RECENT_SECONDS = 30
@@ -62,10 +63,9 @@ class Cache:
 
     @classmethod
     def of_this_machine(cls) -> "Cache":
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "batchspec")
-        folder = Path(os.environ.get(FOLDER_VARIABLE) or usual).expanduser().absolute()
         return cls(
-            folder / "fetched-1", parse_size(SIZE_VARIABLE, os.environ.get(SIZE_VARIABLE) or _DEFAULT_SIZE)
+            cache_folder() / "fetched-1",
+            parse_size(SIZE_VARIABLE, os.environ.get(SIZE_VARIABLE) or _DEFAULT_SIZE),
         )
 
     def path_of(self, wanted: Cacheable) -> Path:
@@ -178,7 +178,7 @@ class Cache:
             way_out = f"Free some space there, lower {SIZE_VARIABLE}, or set" if is_full else "Set"
             raise OptionError(
                 f"{wanted.name} cannot be put in the cache {self.folder}: {error.strerror}. "
-                f"{way_out} {FOLDER_VARIABLE} to another folder."
+                f"{way_out} {CACHE_VARIABLE} to another folder."
             ) from None
 
 

@@ -16,6 +16,14 @@ def offsets_of(counts: Ints) -> Ints:
     return offsets
 
 
+def narrowest(values: Array) -> Array:
+    """A copy of numbers that are not negative, in a type that is just wide enough."""
+    largest = values.max(initial=0)
+    return values.astype(
+        next((kind for kind in (np.uint16, np.uint32) if largest <= np.iinfo(kind).max), np.int64)
+    )
+
+
 def read_lengths(lengths: Iterable[int]) -> Ints:
     """The lengths as a checked int64 array, which is `lengths` itself if it is one."""
     if not isinstance(lengths, Iterable):

@@ -212,7 +212,7 @@ def piece_at(rows: Rows, index: int) -> Piece:
 
 
 def take_rows(rows: Rows, indices: Ints) -> Rows:
-    """The rows at `indices`, in that order."""
+    """The rows at `indices`, in that order. They are int64, also if `rows` are kept in narrower types."""
     firsts = rows.offsets[indices]
     counts = rows.offsets[indices + 1] - firsts
     offsets = offsets_of(counts)
@@ -222,9 +222,10 @@ def take_rows(rows: Rows, indices: Ints) -> Rows:
 
 def _take_pieces(rows: Rows, offsets: Ints, pieces: Ints | slice) -> Rows:
     shared = None if rows.shared is None else rows.shared[pieces]
-    return sound_rows(
-        offsets, rows.documents[pieces], rows.starts[pieces], rows.lengths[pieces], rows, shared
+    documents, starts, lengths = (
+        np.asarray(array[pieces], np.int64) for array in (rows.documents, rows.starts, rows.lengths)
     )
+    return sound_rows(offsets, documents, starts, lengths, rows, shared)
 
 
 def join_rows(parts: Sequence[Rows]) -> Rows:

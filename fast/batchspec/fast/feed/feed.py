@@ -27,6 +27,7 @@ from batchspec.spec import InputError, Ledger, OptionError, SourceUsage, mixing
 from batchspec.spec.errors import require
 from batchspec.spec.options.checks import check_flag, check_integer
 from batchspec.spec.shapes import Batch, Example, JsonObject
+from batchspec.spec.states import STATE_FORMAT
 
 if TYPE_CHECKING:
     import torch
@@ -227,6 +228,12 @@ class Feed:
     def state_dict(self) -> JsonObject:
         """The consumed position and what led to it, as JSON values. It is the same on every rank."""
         return self._reader.state_at(self._position)
+
+    def plan_dict(self) -> JsonObject:
+        """All that decides the run, and where its stores lie, as JSON values. Save it for ``data.locate``."""
+        if not isinstance(self._reader, SampledSteps):
+            raise TypeError("a feed of a stream has no plan.")
+        return {"format": STATE_FORMAT, **self._reader.describe_run(), **self._reader.describe_data()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, at any world size. Inside a loop, that holds from its next step.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from batchspec.fast.collation.collator import Collator, as_store
 from batchspec.fast.collation.sft import SFTCollator
 from batchspec.fast.core.rows import Rows
+from batchspec.fast.core.trees import Trees
 from batchspec.fast.feed.loading import DeviceLoader, WorkerLoader
 from batchspec.fast.feed.position import LoadedStep, Position, identify_tokens, same_tokens
 from batchspec.fast.sampling.dd_sampler import DDSampler
@@ -18,6 +19,7 @@ from batchspec.fast.vision.collators import MeasuredExamples, VisionCollator
 from batchspec.spec import InputError, Ledger, OptionError, SourceUsage, StateError, states
 from batchspec.spec.sampler import SavedPosition
 from batchspec.spec.shapes import JsonObject
+from batchspec.spec.trees import looks_for_trees
 
 if TYPE_CHECKING:
     import torch
@@ -168,6 +170,23 @@ class SampledSteps:
     def describe_run(self) -> JsonObject:
         return self._sampler.plan_dict()
 
+    def describe_data(self) -> JsonObject:
+        """What tells each source from other data, and where its stores lie."""
+        data, stores = {}, {}
+        if isinstance(self._store, TokenStore):
+            for name, documents in self._documents_by_source().items():
+                data[name] = identify_tokens(self._store, documents)
+                if (found := self._store.whereabouts(documents)) is not None:
+                    stores[name] = found._asdict()
+        return {"data": data, "stores": stores}
+
+
+def trees_or_store(store: TokenStore, share: bool | None) -> Trees | TokenStore:
+    """What to give a sampler. The store itself, if it has no trees, so that its plan can be stored."""
+    if looks_for_trees(share, store.present_columns()) and (trees := store.trees(share)).shared.any():
+        return trees
+    return store
+
 
 def with_sources(sampler: object) -> MixedSampler | DDSampler:
     if not isinstance(sampler, MixedSampler | DDSampler):
@@ -184,7 +203,7 @@ def join_sources(stores: Mapping[str, TokenStore], sources: Mapping[str, SourceU
         )
     joined = TokenStore.concatenate([stores[name] for name in sources])
     for name, source in sources.items():
-        if (tokens := int(stores[name].lengths.sum())) != source.available:
+        if (tokens := stores[name].total_tokens) != source.available:
             raise InputError(
                 f"the store {name!r} has {tokens:,} tokens, and the sampler's source {source.available:,}. "
                 "Make the sampler from the lengths of these stores.",

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from batchspec.fast.collation.collator import Collator
+from batchspec.fast.kernels import Ints
+from batchspec.fast.planning.packing import refuse_overlong
+from batchspec.fast.planning.stored import PlanCache
 from batchspec.fast.storage.store import TokenStore
 from batchspec.spec import Ledger
 from batchspec.spec.columns import TARGET_COLUMNS
@@ -19,13 +22,47 @@ class ScreenedStore(NamedTuple):
     ledger: Ledger
 
 
+class _StoredVerdict(NamedTuple):
+    """`kept` is None if no example was dropped."""
+
+    ledger: Ledger
+    kept: Ints | None
+
+
+def refuse_overlong_examples(store: TokenStore, packing: PackingOptions, where: str) -> None:
+    """PACK-18. That a store has passed is kept with its plans."""
+    if packing.overlong == "error":
+        cache = PlanCache.of(store.identity).under(packing.max_length)
+        cache.value("none too long", lambda: refuse_overlong([store.lengths], packing, where=where))
+
+
 def screen_store(
     store: TokenStore, collator: Collator, packing: PackingOptions, untrainable: Policy
 ) -> ScreenedStore:
     """TRUNC-8, for what the strategy leaves of each example.
 
-    Under ``overlong="drop"``, long examples stay and are not judged: the sampler drops and counts them.
+    Under ``overlong="drop"``, long examples stay and are not judged: the sampler drops and counts them. The verdict
+    is kept with the store's plans, so that its tokens are read only once.
     """
+    if store.identity is None:
+        return _screen(store, collator, packing, untrainable)
+
+    def judge() -> _StoredVerdict:
+        screened = _screen(store, collator, packing, untrainable)
+        return _StoredVerdict(
+            screened.ledger, None if screened.store is store else screened.store.indices_in(store)
+        )
+
+    cache = PlanCache.of(store.identity).under(
+        type(collator).__name__, collator.options, packing, untrainable
+    )
+    ledger, kept = cache.record(_StoredVerdict, judge)
+    return ScreenedStore(store if kept is None else store.take_examples(kept), ledger)
+
+
+def _screen(
+    store: TokenStore, collator: Collator, packing: PackingOptions, untrainable: Policy
+) -> ScreenedStore:
     if untrainable == "keep" and not any(name in store.present_columns() for name in TARGET_COLUMNS):
         lengths = store.lengths  # They tell, so a large corpus of plain tokens is not read.
         if packing.overlong == "drop":

@@ -61,7 +61,9 @@ def locate(
 
 
 @kernel
-def account(lengths: Array, low: int, high: int, spare: int) -> tuple[int, int, int, int, int, int, int]:
+def account(
+    lengths: Array, low: int, high: int, spare: int, with_tails: bool
+) -> tuple[int, int, int, int, int, int, int]:
     """Count tokens in, tokens out, last tokens, pieces, and the documents cut, split and dropped."""
     tokens = out = last = pieces = cut = divided = dropped = 0
     for given in lengths:
@@ -70,6 +72,8 @@ def account(lengths: Array, low: int, high: int, spare: int) -> tuple[int, int, 
         kept, count = usable >> low << low, usable >> high
         for exponent in range(low, high):
             count += (usable >> exponent) & 1
+        if with_tails and kept < usable:
+            kept, count = usable, count + 1
         tokens, out, last, pieces = tokens + length, out + kept, last + length - usable, pieces + count
         cut += 0 < kept < length
         divided += count > 1

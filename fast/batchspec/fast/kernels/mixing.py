@@ -1,4 +1,4 @@
-"""Kernels that choose the source of each row, and read its plan. ``SourceRows`` describes their arrays."""
+"""Kernels that choose the source of each row, and read its plan. ``SourcePlans`` describes their arrays."""
 
 import numpy as np
 
@@ -7,6 +7,8 @@ from batchspec.fast.kernels.randomness import absorb, item_at, shuffle_all
 
 NEVER = 2**63 - 1
 """A deadline after every other."""
+
+_RowSizes = tuple[Ints, Ints, Ints, Array]
 
 
 @inline
@@ -38,22 +40,22 @@ def list_pieces(
     """Count the pieces of some rows, and list those that there is room for.
 
     Args:
-        chosen: Each row's source, and its number in that source's plan.
+        chosen: Each row's shard, and its number in that shard's plan.
         max_length: The tokens of a streamed row.
-        firsts: Each source's first document, its number of streamed rows, and its first stored row.
+        firsts: Each shard's first document, its number of streamed rows, and its first stored row.
         stream: The streamed tokens before each document.
         stored: The offsets of the stored rows, and their pieces' documents, starts and lengths.
         offsets: Zeros, which get the pieces before each row, and then their number.
         out: Three rows, which get the pieces' documents, starts and lengths.
     """
-    sources, rows = chosen
+    shards, rows = chosen
     first_document, streamed_rows, first_stored = firsts
     stored_offsets, documents, starts, lengths = stored
     piece = 0
     for at in range(len(rows)):
-        source = sources[at]
-        if rows[at] < streamed_rows[source]:
-            place = stream[first_document[source]] + rows[at] * max_length
+        shard = shards[at]
+        if rows[at] < streamed_rows[shard]:
+            place = stream[first_document[shard]] + rows[at] * max_length
             end, document = place + max_length, _last_at_most(stream, place)
             while place < end:
                 if stream[document + 1] == place:  # It has no token in the stream.
@@ -62,9 +64,9 @@ def list_pieces(
                 _put(out, piece, document, place - stream[document], length)
                 piece, place, document = piece + 1, place + length, document + 1
         else:
-            row = first_stored[source] + rows[at] - streamed_rows[source]
+            row = first_stored[shard] + rows[at] - streamed_rows[shard]
             for kept in range(np.int64(stored_offsets[row]), np.int64(stored_offsets[row + 1])):
-                _put(out, piece, first_document[source] + documents[kept], starts[kept], lengths[kept])
+                _put(out, piece, first_document[shard] + documents[kept], starts[kept], lengths[kept])
                 piece += 1
         offsets[at + 1] = piece
 
@@ -108,11 +110,68 @@ def find_rows(
 
 
 @inline
-def _rows_to_tokens(plans: tuple[Ints, Ints, Array], plan: int, max_length: int, rows: Ints) -> None:
-    streamed_rows, first_stored, row_tokens = plans
-    for at in range(len(rows)):
-        stored = rows[at] - streamed_rows[plan]
-        rows[at] = max_length if stored < 0 else row_tokens[first_stored[plan] + stored]
+def _rows_in(plans: _RowSizes, shard: int) -> int:
+    _, streamed_rows, first_stored, _ = plans
+    return int(streamed_rows[shard] + first_stored[shard + 1] - first_stored[shard])
+
+
+@inline
+def _tokens_in(plans: _RowSizes, shard: int, row: int, max_length: int) -> int:
+    _, streamed_rows, first_stored, row_tokens = plans
+    stored = row - streamed_rows[shard]
+    return max_length if stored < 0 else int(row_tokens[first_stored[shard] + stored])
+
+
+@inline
+def _read_ahead(
+    plans: _RowSizes,
+    plan: int,
+    position: int,
+    max_length: int,
+    keys: tuple[np.uint64, np.uint64],
+    work: tuple[Ints, Ints, Array, Ints],
+    sizes: Ints,
+) -> int:
+    """Put in `sizes` the tokens of a pass's rows from `position` on, and return how many it has put there.
+
+    `work` has the number and the first position of the window that was read last, room for a window's shards, which is
+    empty if there are no windows, and two arrays as long as `sizes`.
+    """
+    row_key, shards_key = keys
+    last, shards, values, waiting = work
+    first = plans[0][plan]
+    if len(shards) == 0:
+        count = _rows_in(plans, first)
+        taken = sizes[: count - position]
+        if count == 1:
+            taken[0] = 0
+        else:
+            shuffle_all(position, count, row_key, (values, waiting), taken)
+        for at in range(len(taken)):
+            taken[at] = _tokens_in(plans, first, taken[at], max_length)
+        return len(taken)
+
+    if position == 0:
+        last[0] = last[1] = 0
+    shard_count = plans[0][plan + 1] - first
+    while True:
+        count, before = 0, last[0] * len(shards)
+        for at in range(min(len(shards), shard_count - before)):
+            shards[at] = first + item_at(before + at, shard_count, shards_key)
+            count += _rows_in(plans, shards[at])
+        if position < last[1] + count:
+            break
+        last[0] += 1
+        last[1] += count
+    taken = sizes[: last[1] + count - position]
+    shuffle_all(position - last[1], count, absorb(row_key, last[0]), (values, waiting), taken)
+    for at in range(len(taken)):
+        row, member = taken[at], 0
+        while row >= _rows_in(plans, shards[member]):
+            row -= _rows_in(plans, shards[member])
+            member += 1
+        taken[at] = _tokens_in(plans, shards[member], row, max_length)
+    return len(taken)
 
 
 @inline
@@ -141,11 +200,12 @@ def mix(
     scale: tuple[int, int],
     stages: tuple[Ints, Ints, Ints],
     passes: Ints,
-    plans: tuple[Ints, Ints, Array],
-    rests: tuple[Ints, Ints, Array],
-    key: np.uint64,
+    plans: _RowSizes,
+    rests: _RowSizes,
+    keys: tuple[np.uint64, np.uint64],
     state: Ints,
     work: tuple[Ints, Ints, Array, Ints],
+    windows: tuple[Ints, Ints],
     served: Ints,
 ) -> tuple[int, int]:
     """Move `state` from one step of a phase on to another.
@@ -156,12 +216,13 @@ def mix(
         stages: Their first steps and then the phase's end, their weights, and the rows of their steps.
         passes: For each source: its number in the run, the pass that it is in when the phase begins, the rows
             of the rest of that pass if it is under way, the rows of a whole pass, and its place in `rests`.
-        plans: As in ``SourceRows``: `streamed_rows`, `first_stored` and `row_tokens`.
+        plans: As in ``SourcePlans``: `first_shard`, `streamed_rows`, `first_stored` and `row_tokens`.
         rests: The same for the rests of passes.
-        key: The key of the rows' shuffles, before the pass and the source.
+        keys: The keys of the shuffles of the rows and of the shards, before the pass and the source.
         state: Three rows, with each source's turns, tokens and lag.
         work: Three rows of zeros with an entry for each source; for each source, room for the tokens of its
             next rows; and two arrays as long as that room.
+        windows: Two zeros for each source, and room for the shards of a window, which is empty if there are none.
         served: Two rows, which get the source and the turn of each row of the last step.
 
     Returns:
@@ -189,19 +250,14 @@ def mix(
             if used[source] == known[source]:
                 number, first_pass, rest_rows, rows, rest = passes[source]
                 finished, position = _place_in_pass(turns[source], rest_rows, rows)
-                in_rest = turns[source] < rest_rows
-                count = rest_rows if in_rest else rows
-                sizes = upcoming[source, : count - position]
-                if count == 1:
-                    sizes[0] = 0
+                row_key = absorb(absorb(keys[0], first_pass + finished), number)
+                pass_keys = row_key, absorb(absorb(keys[1], first_pass + finished), number)
+                room, sizes = (windows[0][source], windows[1], values, waiting), upcoming[source]
+                if turns[source] < rest_rows:
+                    known[source] = _read_ahead(rests, rest, position, max_length, pass_keys, room, sizes)
                 else:
-                    pass_key = absorb(absorb(key, first_pass + finished), number)
-                    shuffle_all(position, count, pass_key, (values, waiting), sizes)
-                if in_rest:
-                    _rows_to_tokens(rests, rest, max_length, sizes)
-                else:
-                    _rows_to_tokens(plans, source, max_length, sizes)
-                used[source], known[source] = 0, len(sizes)
+                    known[source] = _read_ahead(plans, source, position, max_length, pass_keys, room, sizes)
+                used[source] = 0
             size = upcoming[source, used[source]]
             served[0, place], served[1, place] = source, turns[source]
             used[source] += 1

@@ -6,12 +6,14 @@ from math import lcm
 import numpy as np
 
 from batchspec.fast.core.lengths import read_lengths
-from batchspec.fast.core.rows import Plan, one_piece_each, plan_of, read_rows
+from batchspec.fast.core.rows import Plan, Rows, one_piece_each, plan_of, read_rows
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels import decomposition as kernels
+from batchspec.fast.planning.packing import plan_rows
 from batchspec.spec import Averages, Ledger
 from batchspec.spec.options.checks import check_flag
 from batchspec.spec.options.decomposition import DDOptions, bucket_lengths, mixture_tokens
+from batchspec.spec.options.packing import PackingOptions
 from batchspec.spec.results import AnyRows
 
 
@@ -43,10 +45,12 @@ def exponents(buckets: list[int]) -> tuple[int, int]:
     return buckets[0].bit_length() - 1, buckets[-1].bit_length() - 1
 
 
-def account(lengths: Array, buckets: list[int], next_token: bool) -> tuple[int, Ledger]:
-    """The number of pieces and the ledger, without listing the pieces."""
+def account(
+    lengths: Array, buckets: list[int], next_token: bool, with_tails: bool = False
+) -> tuple[int, Ledger]:
+    """The number of pieces and the ledger, without listing the pieces. `with_tails` makes each tail a piece too."""
     tokens, out, last, pieces, cut, divided, dropped = kernels.account(
-        lengths, *exponents(buckets), int(next_token)
+        lengths, *exponents(buckets), int(next_token), with_tails
     )
     return pieces, Ledger(
         tokens_in=tokens,
@@ -61,8 +65,18 @@ def account(lengths: Array, buckets: list[int], next_token: bool) -> tuple[int, 
 
 def divided(lengths: Array, options: DDOptions) -> Ints:
     """The documents that become more than one piece."""
-    kept = np.maximum(lengths.astype(np.int64) - options.next_token, 0) & -options.min_length
-    return np.flatnonzero((kept > options.max_length) | (kept & (kept - 1) > 0))
+    usable = np.maximum(lengths.astype(np.int64) - options.next_token, 0)
+    kept = usable & -options.min_length
+    has_a_piece_and_a_tail = options.packs_tails & (kept > 0) & (kept < usable)
+    return np.flatnonzero((kept > options.max_length) | (kept & (kept - 1) > 0) | has_a_piece_and_a_tail)
+
+
+def pack_tails(lengths: Array, options: DDOptions) -> Rows:
+    """DD-12: rows of ``min_length`` that hold what the pieces leave of these documents."""
+    usable = np.maximum(lengths.astype(np.int64) - options.next_token, 0)
+    rows = plan_rows(usable & (options.min_length - 1), PackingOptions(options.min_length))
+    rows.starts = usable[rows.documents] - rows.lengths
+    return rows
 
 
 def average_lengths(rows: AnyRows | Mapping[int, int] | str) -> Averages:

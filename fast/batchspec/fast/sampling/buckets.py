@@ -5,7 +5,20 @@ from batchspec.spec.options.decomposition import PRESETS, DDOptions
 
 
 def tokens_to_take(options: DDOptions, available: list[int]) -> list[int]:
-    """DD-6: the tokens to take from each bucket, given those that each has."""
+    """DD-6, DD-12: the tokens to take from each bucket, given those that each has."""
+    if options.packs_tails:
+        shortest, *longer, tails = available
+        taken = _by_mixture(options, [shortest + tails, *longer])
+        of_tails = taken[0] * tails // max(1, shortest + tails)
+        taken = [taken[0] - of_tails, *taken[1:], of_tails]
+    else:
+        taken = _by_mixture(options, available)
+    if max(taken) < options.tokens_per_step:
+        raise faults.no_full_step(options.tokens_per_step, taken, available, options.row_lengths)
+    return taken
+
+
+def _by_mixture(options: DDOptions, available: list[int]) -> list[int]:
     if isinstance(options.mixture, list):
         wanted, fix = options.mixture, f"Ask for at most {available}"
     else:
@@ -21,25 +34,25 @@ def tokens_to_take(options: DDOptions, available: list[int]) -> list[int]:
     for length, tokens, has in zip(options.buckets, wanted, available):
         if tokens > has:
             raise faults.too_much_asked(length, tokens, has, fix)
-    if max(wanted) < options.tokens_per_step:
-        raise faults.no_full_step(options.tokens_per_step, wanted, available, options.buckets)
     return list(wanted)
 
 
 def bucket_odds(options: DDOptions, steps: list[int]) -> list[int]:
     """DD-8: each bucket's odds, given its steps in an epoch. A bucket with no steps gets 0."""
-    rising = range(len(steps))
+    rising = range(len(options.buckets))
     falling = rising[::-1]
     curriculum = options.curriculum
     if isinstance(curriculum, str):
         curriculum = {
-            "uniform": [1] * len(steps),
+            "uniform": [1] * len(rising),
             "grow_linear": [longer + 1 for longer in falling],
             "grow_p2": [1 << longer for longer in falling],
             "grow_p100": [100**longer for longer in falling],
             "shrink_p100": [100**shorter for shorter in rising],
         }[curriculum]
-    for length, odds, count in zip(options.buckets, curriculum, steps):
+    if options.packs_tails:
+        curriculum = [*curriculum, curriculum[0]]
+    for length, odds, count in zip(options.row_lengths, curriculum, steps):
         if count and not odds:
             raise faults.never_drawn(length, count)
     scaled = [

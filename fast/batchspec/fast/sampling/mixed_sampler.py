@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from itertools import chain, pairwise
 from math import isqrt
 
@@ -23,9 +23,11 @@ from batchspec.fast.core.trees import (
 from batchspec.fast.kernels import Ints
 from batchspec.fast.planning.bundles import Bundles, bundles_of, count_documents
 from batchspec.fast.planning.packing import refuse_overlong
+from batchspec.fast.planning.stored import PlanCache
+from batchspec.fast.sampling.inputs import LengthsOrStore, SourceLengths, shards_of
 from batchspec.fast.sampling.passes import Progress, least_passes
 from batchspec.fast.sampling.phases import PhaseRows
-from batchspec.fast.sampling.source_rows import SourceRows
+from batchspec.fast.sampling.source_rows import SourcePlans, SourceRows, plan_sources
 from batchspec.spec import Ledger, SourceUsage, mixing
 from batchspec.spec.options.mixing import (
     MixedOptions,
@@ -36,8 +38,9 @@ from batchspec.spec.options.mixing import (
     read_sources,
 )
 from batchspec.spec.options.packing import Overlong, TruncationMode
+from batchspec.spec.options.shards import Shards, check_no_trees
 from batchspec.spec.sampler import SingleRunSampler
-from batchspec.spec.states import SourceIdentity, digest_of
+from batchspec.spec.states import SourceIdentity, digest_of, with_shards
 from batchspec.spec.strategies import StrategyName
 from batchspec.spec.trees import check_packing
 
@@ -46,20 +49,23 @@ _ROWS_WALKED_AT_ONCE = (
 )  # A run of fewer is walked before it is refused, so the refusal has its exact passes.
 
 
-def _identify(name: str, given: object, lengths: Ints) -> SourceIdentity:
+def _identify(name: str, given: object, lengths: SourceLengths) -> SourceIdentity:
     """MIX-8."""
-    arrays = (
-        [lengths, given.order, given.shared] if isinstance(given, Trees) and given.shared.any() else [lengths]
-    )
+    if not isinstance(given, Trees) or not given.shared.any():
+        return SourceIdentity(name, len(lengths), lengths.digest())
+    arrays = [lengths.read(), given.order, given.shared]
     return SourceIdentity(name, len(lengths), digest_of(chain.from_iterable(map(length_bytes, arrays))))
 
 
-def _bundle(sources: Mapping[str, object], lengths: Mapping[str, Ints], max_length: int) -> Bundles | None:
+def _bundle(
+    sources: Mapping[str, object], lengths: Mapping[str, SourceLengths], max_length: int
+) -> Bundles | None:
     """SHARE-6: None unless some source has trees."""
     if not any(map(shares_anything, sources.values())):
         return None
     parts = [
-        given if isinstance(given, Trees) else flat_trees(lengths[name]) for name, given in sources.items()
+        given if isinstance(given, Trees) else flat_trees(lengths[name].read())
+        for name, given in sources.items()
     ]
     return bundles_of(join_trees(parts), max_length)
 
@@ -87,8 +93,8 @@ class MixedSampler(SingleRunSampler[Rows]):
     later stages, sources at the end, `steps` and `skip` may change. Other arguments are as in `PackedSampler`.
 
     Args:
-        sources: Each source's lengths, or its `TokenStore.trees`, by name. Documents are numbered through the
-            sources in order, as in `TokenStore.concatenate`. A prefix that a row shares counts once in the weights.
+        sources: Each source's lengths, its `TokenStore.trees` or its store, by name. Documents are numbered through
+            the sources in order, as in `TokenStore.concatenate`. A prefix that a row shares counts once in the weights.
         weights: Shares of the real tokens by name, in any scale, or a list of ``(first_step, shares)`` stages
             that begins at step 0. A name that is left out has weight 0. A stage may have a third part, such as
             ``{"max_length": 8192, "rows_per_step": 16}``, which holds until a later stage sets it again.
@@ -103,7 +109,7 @@ class MixedSampler(SingleRunSampler[Rows]):
 
     def __init__(
         self,
-        sources: Mapping[str, Iterable[int] | Trees],
+        sources: Mapping[str, LengthsOrStore | Trees],
         weights: StagedWeights,
         max_length: int,
         rows_per_step: int,
@@ -115,6 +121,8 @@ class MixedSampler(SingleRunSampler[Rows]):
         segment_multiple: int | None = None,
         balanced: bool = False,
         max_passes: float | None = None,
+        shard_window: int | None = None,
+        shard_sizes: Iterable[int] | None = None,
         skip: Iterable[int] = (),
         seed: int = 0,
         rank: int = 0,
@@ -130,48 +138,65 @@ class MixedSampler(SingleRunSampler[Rows]):
             overlong=overlong,
             segment_multiple=segment_multiple,
             balanced=balanced,
+            shard_window=shard_window,
             seed=seed,
         )
         limit = read_max_passes(max_passes)
-        lengths = read_sources(sources, read_documents)
+        lengths = read_sources(sources, partial(SourceLengths, read=read_documents))
         options.mix([Source(name, len(given)) for name, given in lengths.items()], weights)
         super().__init__(options, rank, world_size, micro_batches, skip)
         self._strategy_is_named = strategy is not None
         self.identities = [_identify(name, sources[name], given) for name, given in lengths.items()]
+        shards = shards_of(lengths.values(), options.shard_window, shard_sizes)
+        if options.shard_window is not None:
+            self.identities = with_shards(self.identities, shards)
+        self._cache = PlanCache.of(*(given.identity for given in lengths.values())).under(options, shards)
         self._bundles = _bundle(sources, lengths, options.max_length)
         if self._bundles is not None:
             check_packing(options, has_images=False)
+            check_no_trees(options.shard_window)
             mixing.check_rows_hold_trees(self._shapes)
 
         # The sources' documents, or their bundles, are numbered from these.
         self._firsts = offsets_of(np.array([source.documents for source in options.sources]))
         if self._bundles is not None:
             self._firsts = np.searchsorted(self._bundles.lowest, self._firsts)
+            shards = [[count] for count in np.diff(self._firsts).tolist()]
         self._phases: list[PhaseRows] = []
         self._whole_passes: dict[int, Ledger] = {}  # By source, at the last length at which it is planned.
         for phase in options.phases():
-            plans = self._plan(phase, lengths)
+            plans = self._plan(phase, lengths, shards)
             if limit is not None and not self._phases:
                 self._refuse_surely_too_many(phase, plans, limit, max_passes)
             self._whole_passes |= zip(phase.sources, plans.ledgers)
-            self._phases.append(PhaseRows(phase, plans, self._firsts, self._phases, options))
+            own = self._cache.under(phase.steps.start)
+            self._phases.append(PhaseRows(phase, plans, self._firsts, shards, self._phases, options, own))
         if limit is not None:
             passes = dict(zip(options.names, (source.passes for source in self._progress(self.num_steps))))
             if beyond := {name: count for name, count in passes.items() if count > limit}:
                 raise mixing.too_many_passes(beyond, max_passes)
 
-    def _plan(self, phase: Phase, lengths: Mapping[str, Ints]) -> SourceRows:
+    def _plan(self, phase: Phase, lengths: Mapping[str, SourceLengths], shards: Shards) -> SourceRows:
         """MIX-4, SHARE-6: the plans hold bundles in place of documents if any source has trees."""
-        names = self._options.names
-        documents = {names[number]: lengths[names[number]] for number in phase.sources}
-        if self._bundles is None:
-            return SourceRows(documents, phase.packing)
-        for name, given in documents.items():
-            refuse_overlong([given], phase.packing, where=f"source {name!r}")  # So that it names a document.
-        sizes = np.split(self._bundles.sizes, self._firsts[1:-1])
-        plans = SourceRows({names[number]: sizes[number] for number in phase.sources}, phase.packing)
-        plans.ledgers = list(map(count_documents, plans.ledgers, documents.values()))
-        return plans
+        names, packing = self._options.names, phase.packing
+        sources = {names[number]: lengths[names[number]] for number in phase.sources}
+        own_shards = [shards[number] for number in phase.sources]
+
+        def plan() -> SourcePlans:
+            documents = {name: source.read() for name, source in sources.items()}
+            if self._bundles is None:
+                return plan_sources(documents, own_shards, packing)
+            for name, given in documents.items():
+                refuse_overlong([given], packing, where=f"source {name!r}")  # So that it names a document.
+            sizes = np.split(self._bundles.sizes, self._firsts[1:-1])
+            plans = plan_sources(
+                {names[number]: sizes[number] for number in phase.sources}, own_shards, packing
+            )
+            return plans._replace(ledgers=list(map(count_documents, plans.ledgers, documents.values())))
+
+        identities = [source.identity if self._bundles is None else None for source in sources.values()]
+        plans = PlanCache.of(*identities).under(packing, own_shards).record(SourcePlans, plan)
+        return SourceRows(plans, packing.max_length)
 
     def _refuse_surely_too_many(
         self, phase: Phase, plans: SourceRows, limit: Fraction, max_passes: object
@@ -216,7 +241,9 @@ class MixedSampler(SingleRunSampler[Rows]):
         """MIX-11: the documents that become several pieces, unless the user named the strategy."""
         if self._strategy_is_named:
             return np.empty(0, np.int64)
-        too_long = np.unique(np.concatenate([phase.too_long() for phase in self._phases]))
+        too_long = self._cache.value(
+            "too long", lambda: np.unique(np.concatenate([phase.too_long() for phase in self._phases]))
+        )
         return too_long if self._bundles is None else self._bundles.lowest[too_long]
 
     def _progress(self, steps: int) -> list[Progress]:

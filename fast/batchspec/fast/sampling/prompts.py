@@ -6,18 +6,24 @@ from typing import Protocol
 import numpy as np
 
 from batchspec.fast.core.arrow import ArrowColumn, common_lengths
+from batchspec.fast.core.lengths import length_bytes
 from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.read import KINDS, OTHER, find_prompt
+from batchspec.fast.planning.stored import PlanCache
 from batchspec.fast.sampling.dd_sampler import DDSampler
 from batchspec.fast.sampling.mixed_sampler import MixedSampler
 from batchspec.spec import mixing
 from batchspec.spec.columns import COLUMNS, TARGET_COLUMNS
+from batchspec.spec.states import digest_of
 
 _DOCUMENTS_AT_ONCE = 2**16
 
 
 class HasColumns(Protocol):
     """A `TokenStore`, as far as this module reads it."""
+
+    @property
+    def identity(self) -> str | None: ...
 
     def present_columns(self, used: Iterable[str] = ()) -> Collection[str]: ...
 
@@ -32,8 +38,13 @@ def refuse_parted_prompts(store: HasColumns, sampler: object) -> None:
     if not any(name in present for name in TARGET_COLUMNS):
         return
     names = [name for name in ("input_ids", "attention_mask", *TARGET_COLUMNS) if name in present]
-    document = first_with_prompt(
-        {name: store.arrow_column(name) for name in names}, sampler.divided_unasked()
+    divided = sampler.divided_unasked()
+    if not len(divided):
+        return
+    cache = PlanCache.of(store.identity).under(digest_of(length_bytes(divided)))
+    document = cache.value(
+        "first with a prompt",
+        lambda: first_with_prompt({name: store.arrow_column(name) for name in names}, divided),
     )
     if document is None:
         return

@@ -7,7 +7,6 @@ import numpy as np
 
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.fast.kernels import Ints
-from batchspec.fast.kernels.randomness import shuffle_in_groups
 
 
 def divide(count: int, weights: Sequence[int]) -> list[int]:
@@ -27,7 +26,7 @@ def divide(count: int, weights: Sequence[int]) -> list[int]:
 
 
 class SourcePieces:
-    """One bucket. Its pieces are numbered through the sources in order.
+    """One bucket. Its pieces are numbered through the sources in order. A row of tails counts as one piece.
 
     Args:
         held: Each source's pieces.
@@ -35,12 +34,13 @@ class SourcePieces:
         count: The pieces that an epoch serves. The sources with a weight hold at least as many.
 
     Attributes:
+        firsts: The number of each source's first piece, and then the number of pieces.
         wanted: The pieces that each source's weight asks for.
         given: The pieces that each source serves.
     """
 
     def __init__(self, held: Sequence[int], weights: Sequence[int], count: int) -> None:
-        self._bounds = offsets_of(np.array(held))
+        self.firsts = offsets_of(np.array(held))
         self.wanted = self.given = divide(count, weights)
         is_spent = [False] * len(held)
         while any(given > pieces for given, pieces in zip(self.given, held)):
@@ -53,11 +53,9 @@ class SourcePieces:
         """Each source's part of the first `count` pieces that are served."""
         return divide(count, self.given)
 
-    def step(self, turn: int, rows: int, key: np.uint64, places: Ints) -> Ints:
-        """The pieces at `places` in the bucket's step number `turn`, which lists its rows source by source."""
+    def step(self, turn: int, rows: int, places: Ints) -> tuple[Ints, Ints]:
+        """For `places` in the bucket's step number `turn`: each one's source, and its place in that source's order."""
         before = np.array(self.among_first(turn * rows))
         firsts = offsets_of(np.array(self.among_first((turn + 1) * rows)) - before)
         sources = np.searchsorted(firsts, places, side="right") - 1
-        pieces: Ints = self._bounds[sources] + before[sources] + places - firsts[sources]
-        shuffle_in_groups(sources, self._bounds, np.arange(len(before)), key, pieces)
-        return pieces
+        return sources, before[sources] + places - firsts[sources]

@@ -7,6 +7,8 @@ import numpy as np
 
 from batchspec.fast.kernels import Ints
 
+_MOST_RUNS = 2**16
+
 
 class Origin(NamedTuple):
     """The record of an input file that a document was made from.
@@ -22,6 +24,28 @@ class Origin(NamedTuple):
     unit: str
     record: int
     tokenizer: str | None
+
+
+class Whereabouts(NamedTuple):
+    """What opens a store again.
+
+    Attributes:
+        folders: The paths or URLs of stores that ``batchspec tokenize`` wrote, end to end.
+        kept: If it shows only some of their documents, the first and the end of each run of those.
+    """
+
+    folders: list[str]
+    kept: list[list[int]] | None = None
+
+    def showing(self, indices: Ints | None) -> "Whereabouts | None":
+        """The same for a choice of the documents. None if that is too scattered to be written down."""
+        if indices is None:
+            return self
+        begins = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
+        if not 0 < len(begins) <= _MOST_RUNS:
+            return None
+        lasts = np.append(begins[1:], len(indices)) - 1
+        return self._replace(kept=np.stack([indices[begins], indices[lasts] + 1], axis=1).tolist())
 
 
 class Origins(Protocol):

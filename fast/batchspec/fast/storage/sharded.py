@@ -14,7 +14,7 @@ from batchspec.fast.core.arrow import ArrowColumn, is_list, is_number, list_offs
 from batchspec.fast.kernels import Array, Ints
 from batchspec.fast.kernels.read import KINDS, locate_in_shards
 from batchspec.fast.storage.documents import NOTHING
-from batchspec.fast.storage.origins import Origin
+from batchspec.fast.storage.origins import Origin, Whereabouts
 from batchspec.fast.storage.source import ArrowSource
 from batchspec.fast.storage.stamps import Watch
 from batchspec.fast.storage.store import TokenStore
@@ -73,6 +73,7 @@ class ShardFiles(Protocol):
     firsts: Ints
     tokens: int
     identity: str
+    location: str
     is_remote: bool
     watch: Watch
 
@@ -128,6 +129,13 @@ class ShardedStore(TokenStore):
             return self._files.identity
         whole = self._files.identity.encode()
         return self.remember("identity", lambda: hashlib.sha256(whole + indices.tobytes()).hexdigest())
+
+    def whereabouts(self, documents: range) -> Whereabouts | None:
+        if len(documents) < len(self):
+            return None
+        return self.remember(
+            "whereabouts", partial(Whereabouts([self._files.location]).showing, self._indices)
+        )
 
     @property
     def shard_sizes(self) -> Ints:

@@ -27,7 +27,7 @@ from batchspec.fast.kernels import Ints
 from batchspec.fast.storage.documents import example_lengths, lists_of
 from batchspec.fast.storage.examples import Examples
 from batchspec.fast.storage.joining import join_columns, ones_like
-from batchspec.fast.storage.origins import Origin, Origins
+from batchspec.fast.storage.origins import Origin, Origins, Whereabouts
 from batchspec.fast.storage.source import ArrowSource, DevicePlacement, Lists, lists_in
 from batchspec.fast.storage.stamps import CheckOnLoad, Stamp, Watch
 from batchspec.fast.storage.trees import find_trees
@@ -194,6 +194,10 @@ class TokenStore(ArrowSource):
         """The `identity` of the store that holds just these documents: this one, or one that it has joined."""
         return self.identity if len(documents) == len(self) else None
 
+    def whereabouts(self, documents: range) -> Whereabouts | None:
+        """Where the stores lie that hold just these documents, if ``batchspec tokenize`` wrote them."""
+        return None
+
     @property
     def total_tokens(self) -> int:
         return int(self.lengths.sum())
@@ -244,6 +248,14 @@ class TokenStore(ArrowSource):
     def take_examples(self, indices: Ints) -> "TokenStore":
         """A store of some of the examples. No token is copied on the host."""
         return self._reopening(indices if self._indices is None else self._indices[indices])()
+
+    def indices_in(self, whole: "TokenStore") -> Ints:
+        """The indices with which `take_examples` made this store of `whole`."""
+        assert self._indices is not None
+        if whole._indices is None:
+            return self._indices
+        order = np.argsort(whole._indices, kind="stable")
+        return order[np.searchsorted(whole._indices, self._indices, sorter=order)]
 
     def _arrow(self, name: str) -> pa.ChunkedArray:
         """A column, copied to leave out the rows that the store does not show."""
@@ -368,6 +380,18 @@ class _Concatenation(TokenStore):
             if self._indices is None and documents == range(first, first + len(part)):
                 return part.identity
         return super().identity_of(documents)
+
+    def whereabouts(self, documents: range) -> Whereabouts | None:
+        for part, first in zip(self._parts, self._firsts):
+            if self._indices is None and documents == range(first, first + len(part)):
+                return part.whereabouts(range(len(part)))
+        folders = []
+        for part in self._parts:
+            found = part.whereabouts(range(len(part)))
+            if found is None or found.kept is not None:
+                return None
+            folders += found.folders
+        return Whereabouts(folders).showing(self._indices) if len(documents) == len(self) else None
 
     @property
     def total_tokens(self) -> int:

@@ -16,9 +16,9 @@ from batchspec.fast import (
 )
 from batchspec.fast.datasets.windows import is_datasets_stream
 from batchspec.fast.feed.feed import ranks_disagree
-from batchspec.fast.feed.screening import ScreenedStore, screen_store
+from batchspec.fast.feed.sampled import trees_or_store
+from batchspec.fast.feed.screening import ScreenedStore, refuse_overlong_examples, screen_store
 from batchspec.fast.feed.streamed import ScreenedStream
-from batchspec.fast.planning.packing import refuse_overlong
 from batchspec.fast.vision.collators import MeasuredExamples
 from batchspec.spec import Ledger, OptionError
 from batchspec.spec.options.collation import Policy
@@ -74,6 +74,7 @@ class FeedBuilder:
     share: bool | None
     skip: tuple[int, ...]
     fixed_shape: bool
+    shard_window: int | None
 
     def of_data_set(self) -> BuiltFeed:
         trainer = self.takeover.trainer
@@ -85,10 +86,11 @@ class FeedBuilder:
             store, screened = self._screen(store_of(trainer, examples), "the training set", self.packing)
             examples = store
         sampler = PackedSampler(
-            store.trees(self.share) if isinstance(store, TokenStore) else store.lengths,
+            trees_or_store(store, self.share) if isinstance(store, TokenStore) else store.lengths,
             segment_multiple=self.packing.segment_multiple,
             images=getattr(store, "images", None),
             balanced=self.balanced,
+            shard_window=self.shard_window,
             skip=self.skip,
             drop_last=trainer.args.dataloader_drop_last,
             **self._sampling(),
@@ -110,13 +112,14 @@ class FeedBuilder:
             name: self._screen(stores[name], f"source {name!r}", replace(self.packing, max_length=length))
             for name, length in screened_lengths(options, self.untrainable).items()
         }
-        lengths = {name: source.store.trees(self.share) for name, source in sources.items()}
+        lengths = {name: trees_or_store(source.store, self.share) for name, source in sources.items()}
         sampler = MixedSampler(
             lengths,
             weights,
             steps=steps,
             segment_multiple=self.packing.segment_multiple,
             balanced=self.balanced,
+            shard_window=self.shard_window,
             max_passes=max_passes,
             skip=self.skip,
             **self._sampling() | first_shape,
@@ -129,7 +132,11 @@ class FeedBuilder:
 
     def of_stream(self, cut: dict[str, Any], window: int | None) -> BuiltFeed:
         trainer = self.takeover.trainer
-        for name, is_given in (("balanced", self.balanced), ("skip", self.skip)):
+        for name, is_given in (
+            ("balanced", self.balanced),
+            ("skip", self.skip),
+            ("shard_window", self.shard_window),
+        ):
             if is_given:
                 raise OptionError(
                     f"{name} needs every length first, so it does not go with a stream. Leave it out."
@@ -158,7 +165,7 @@ class FeedBuilder:
         )
 
     def _screen(self, store: TokenStore, where: str, packing: PackingOptions) -> ScreenedStore:
-        refuse_overlong([store.lengths], packing, where=where)
+        refuse_overlong_examples(store, packing, where)
         collator = cast(SFTCollator, self.collator.with_options())
         collator.gather_rows(store, [[]])  # Any batch checks the columns of the whole store.
         return screen_store(store, collator, packing, self.untrainable)

@@ -41,7 +41,8 @@ def use_decomposition(
         eval_packing: Evaluation sees every token once, in pieces of up to ``max_length``. By default each has a
             row of its own, as in training.
         pad_token_id: As in `use_packing`.
-        attention: As in `use_packing`. It bears only on packed evaluation: a training row is one segment.
+        attention: As in `use_packing`. It bears only on packed tails and packed evaluation, since any other row is one
+            segment. For those, the model is checked as in `use_packing`.
         weighting: As in `use_packing`. Each piece counts as an example.
         **options: Those of `DDSampler`. With ``weights``, the training set holds sources, as in `use_packing`.
     """
@@ -67,16 +68,15 @@ def use_decomposition(
     if takeover.mixed:
         sources = sources_of(trainer)
         store = TokenStore.concatenate(sources)
-        sampler = DDSampler(
-            {name: source.lengths for name, source in sources.items()}, tokens_per_step, **options
-        )
+        sampler = DDSampler(sources, tokens_per_step, **options)
         note_unused_sources(takeover, sampler)
     else:
         store = store_of(trainer, require_length(trainer.train_dataset))
-        sampler = DDSampler(store.lengths, tokens_per_step, **options)
+        sampler = DDSampler(store, tokens_per_step, **options)
     packing = PackingOptions(sampler.max_length, "bfd_split")
     screened = screen_store(store, collator, packing, "keep").ledger
-    for notice in _losses(sampler.ledger + screened):
+    packs_tails = options.get("tails") == "pack"
+    for notice in _losses(sampler.ledger + screened, packs_tails):
         takeover.notice(f"{notice} The log has the counts.")
     _note_unreached_lengths(takeover, sampler)
 
@@ -94,18 +94,18 @@ def use_decomposition(
         screened=screened,
         mixed=takeover.mixed,
     )
-    if packed:
+    if packed or packs_tails:
         setup.guard.check_if_ready(trainer)
     attach(takeover, setup)
     return trainer
 
 
-def _losses(ledger: Ledger) -> list[str]:
+def _losses(ledger: Ledger, packs_tails: bool) -> list[str]:
     notices = []
-    if "tail" in ledger.dropped:
+    if "tail" in ledger.dropped and not packs_tails:
         notices.append(
             f"DD-2: {ledger.dropped['tail']:,} of {ledger.tokens_in:,} tokens are in tails shorter than min_length, "
-            "and are not trained on. A lower min_length keeps more."
+            "and are not trained on. A lower min_length keeps more, and tails='pack' keeps them all."
         )
     if ledger.untrainable:
         notices.append(f"TRUNC-8: {ledger.untrainable:,} documents have no target.")

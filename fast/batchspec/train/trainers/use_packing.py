@@ -53,6 +53,7 @@ def use_packing(
     window: int | None = None,
     share: bool | None = None,
     fixed_shape: bool = False,
+    shard_window: int | None = None,
 ) -> AnyTrainer:
     """Make a ``Trainer`` or an ``SFTTrainer`` train on packed rows of its data set, and return it.
 
@@ -82,6 +83,7 @@ def use_packing(
         share: By default, the documents of each ``prefix_group`` are packed as a tree, whose shared tokens are
             computed once. True finds the trees by content, and False packs every document whole. The loss is the same.
         fixed_shape: As in `Feed`, for a compiled model. It applies to training, and not to evaluation.
+        shard_window: As in `DDSampler`, for stores that ``batchspec tokenize`` wrote.
     """
     takeover = Takeover(trainer, "use_packing", mixed=weights is not None)
     cut = _chosen_cut(takeover, named_cut(strategy, truncation_mode, overlong))
@@ -102,10 +104,14 @@ def use_packing(
 
     if (collator.options.segment_multiple or 1) > 1:
         packing = replace(packing, segment_multiple=collator.options.segment_multiple)
-    against_trees = {"a stage with shorter rows": min(lengths) < lengths[0], "fixed_shape": fixed_shape}
+    against_trees = {
+        "a stage with shorter rows": min(lengths) < lengths[0],
+        "fixed_shape": fixed_shape,
+        "shard_window": shard_window is not None,
+    }
     share = _may_share(takeover, share, collator, packing, attention, against_trees)
     builder = FeedBuilder(
-        takeover, collator, packing, untrainable, balanced, share, read_skip(skip), fixed_shape
+        takeover, collator, packing, untrainable, balanced, share, read_skip(skip), fixed_shape, shard_window
     )
 
     def set_up(builder: FeedBuilder) -> tuple[Setup, Ledger]:

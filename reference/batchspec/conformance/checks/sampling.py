@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from batchspec import reference
 from batchspec.conformance.checks.steps import (
     counted,
+    few_shards_at_a_time,
     fresh_orders,
     no_repeats,
     ranks_join,
@@ -21,7 +22,9 @@ from batchspec.conformance.checks.steps import (
 from batchspec.conformance.scenario import Scenario, all_of, cases, natural_lengths, under
 from batchspec.conformance.trial import Case, Trial
 from batchspec.conformance.verdicts import Broken, expect
+from batchspec.reference.packing.decomposition import tails_of
 from batchspec.reference.sampling.buckets import Bucket, apply_curriculum
+from batchspec.spec import Piece
 from batchspec.spec.options.decomposition import DDOptions
 from batchspec.spec.shapes import JsonObject
 
@@ -77,6 +80,32 @@ def full_steps(trial: Trial) -> None:
         lengths = [[length for _, _, length in row] for row in step]
         if sum(map(sum, lengths)) != tokens or any(row != lengths[0][:1] for row in lengths):
             raise Broken("a step does not have tokens_per_step tokens in rows of one length", tokens, lengths)
+
+
+def packed_tails(trial: Trial) -> None:
+    """Each step has pieces of one length, or whole tails in rows that they fit. Less than a step of tails is lost."""
+    options = _options(trial)
+    tails = {
+        tail for tail in tails_of(trial.case.input, options.min_length, options.next_token) if tail.length
+    }
+    unserved = tails - set(served(trial))
+    for step in trial.result["steps"]:
+        rows = [[Piece(*piece) for piece in row] for row in step]
+        if not any(piece.length < options.min_length for row in rows for piece in row):
+            continue
+        strange = [piece for row in rows for piece in row if piece not in tails]
+        expect("a step of tails holds pieces that are no tails", [], strange)
+        expect(
+            "a step of tails has the wrong number of rows",
+            options.tokens_per_step // options.min_length,
+            len(rows),
+        )
+        if (longest := max(sum(piece.length for piece in row) for row in rows)) > options.min_length:
+            raise Broken("a row of tails is longer than min_length", options.min_length, longest)
+    if sum(tail.length for tail in unserved) >= options.tokens_per_step:
+        raise Broken(
+            "tails that would fill a step are not served", "less than a step of them", sorted(unserved)
+        )
 
 
 def step_counts(trial: Trial) -> None:
@@ -192,6 +221,7 @@ sound = all_of(
     under("DD-6", step_counts),
     under("DD-6", counted),
 )
+sound_tails = all_of(packed_tails, no_repeats, counted)
 
 _RANGE: JsonObject = {"min_length": 2, "max_length": 8}
 _LENGTHS = st.lists(st.integers(0, 40), max_size=8)
@@ -252,6 +282,12 @@ SCENARIOS = [
         "next-token-steps", "dd_steps", {"DD-3": real_pieces}, cases(_CORPUS, **_STEPS, next_token=True)
     ),
     Scenario(
+        "packed-tails",
+        "dd_steps",
+        {"DD-12": sound_tails},
+        cases(_CORPUS, **_STEPS | {"min_length": 4}, tails="pack"),
+    ),
+    Scenario(
         "mixtures",
         "dd_steps",
         {"DD-6": step_counts},
@@ -285,6 +321,12 @@ SCENARIOS = [
         "dd_steps",
         {"STEP-1": all_of(full_steps, ranks_join)},
         cases(_CORPUS, **_STEPS | {"tokens_per_step": 16}, world_size=2, rank=0),
+    ),
+    Scenario(
+        "windows-of-shards",
+        "dd_steps",
+        {"STEP-14": all_of(few_shards_at_a_time, no_repeats, reseeded("epoch"))},
+        fixed=[Case([1] * 60, _FLAT | {"shard_window": 2, "shard_sizes": [10] * 6})],
     ),
     Scenario("seeds", "dd_steps", {"STEP-2": reseeded("seed")}, fixed=[_MIXED]),
     Scenario(

@@ -44,6 +44,16 @@ def counted(trial: Trial) -> None:
             expect("the ledger's dropped is off", lost, sum(ledger["dropped"].values()), trivial=True)
 
 
+def few_shards_at_a_time(trial: Trial) -> None:
+    """STEP-14, for one source and one bucket: in a pass, no more shards are begun and unfinished than a window has."""
+    shard_of = [shard for shard, size in enumerate(trial.option("shard_sizes")) for _ in range(size)]
+    shards = [shard_of[piece.document] for piece in dict.fromkeys(served(trial))]
+    for at in range(len(shards)):
+        under_way = set(shards[: at + 1]) & set(shards[at:])
+        if len(under_way) > trial.option("shard_window"):
+            raise Broken("too many shards are read at once", trial.option("shard_window"), sorted(under_way))
+
+
 def shares(trial: Trial) -> list[Trial]:
     """Each rank's trial. They have as many steps."""
     ranks = [trial.varied(rank=rank) for rank in range(trial.option("world_size", 1))]

@@ -33,6 +33,15 @@ def decompose(
     return Plan(rows, account(lengths, rows, dropped, padding=0), len(rows))
 
 
+def tails_of(lengths: list[int], min_length: int, next_token: bool) -> list[Piece]:
+    """DD-2: what is left of each document, which may be nothing."""
+    tails = []
+    for document, length in enumerate(lengths):
+        usable = max(0, length - 1) if next_token else length
+        tails.append(Piece(document, usable - usable % min_length, usable % min_length))
+    return tails
+
+
 def average_lengths(rows: AnyRows | Mapping[int, int] | str) -> Averages:
     """DD-10: the averages of rows, of tokens by length, or of a preset."""
     if isinstance(rows, Mapping | str):

@@ -4,35 +4,63 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from batchspec.spec import Piece, faults
-from batchspec.spec.options.decomposition import PRESETS, Curriculum, DDOptions, Mixture
+from batchspec.reference.packing.rows import Row
+from batchspec.spec import faults
+from batchspec.spec.options.decomposition import PRESETS, TAILS_WORD, Curriculum, DDOptions, Mixture
 
 
 @dataclass
 class Bucket:
-    """The pieces of one length.
+    """The rows of one length.
 
     Attributes:
-        length: The length of each piece.
-        pieces: The pieces, in the documents' order.
+        length: The length of each row.
+        rows: The rows of one piece each, in the documents' order. Or the rows of tails, in their plan's order.
+        of_tails: Whether it is the bucket of tails (DD-12).
         taken: The tokens that the mixture takes from it (DD-6).
         steps: The steps that those fill (DD-6).
         odds: How often it is drawn while it has steps left (DD-8).
     """
 
     length: int
-    pieces: list[Piece]
+    rows: list[Row]
+    of_tails: bool = False
     taken: int = 0
     steps: int = 0
     odds: int = 0
 
     @property
     def tokens(self) -> int:
-        return self.length * len(self.pieces)
+        return self.length * len(self.rows)
+
+    @property
+    def word(self) -> int:
+        """What stands for it in a key."""
+        return TAILS_WORD if self.of_tails else self.length.bit_length() - 1
 
 
 def apply_mixture(buckets: list[Bucket], options: DDOptions) -> None:
-    """DD-6: give each bucket its tokens and its steps."""
+    """DD-6, DD-12: give each bucket its tokens and its steps. The tails count with the shortest pieces."""
+    by_length = [
+        Bucket(length, [row for bucket in buckets if bucket.length == length for row in bucket.rows])
+        for length in options.buckets
+    ]
+    take_tokens(by_length, options)
+    for bucket, joined in zip(buckets, by_length):
+        bucket.taken = joined.taken
+    if options.packs_tails and by_length[0].taken > 0:
+        shortest, tails = buckets[0], buckets[-1]
+        tails.taken = math.floor(shortest.taken * Fraction(tails.tokens, by_length[0].tokens))
+        shortest.taken -= tails.taken
+    for bucket in buckets:
+        bucket.steps = bucket.taken // options.tokens_per_step
+    if all(bucket.steps == 0 for bucket in buckets):
+        taken, available = [bucket.taken for bucket in buckets], [bucket.tokens for bucket in buckets]
+        raise faults.no_full_step(options.tokens_per_step, taken, available, options.row_lengths)
+
+
+def take_tokens(buckets: list[Bucket], options: DDOptions) -> None:
+    """DD-6."""
     if isinstance(options.mixture, list):
         for bucket, tokens in zip(buckets, options.mixture):
             bucket.taken = tokens
@@ -49,10 +77,6 @@ def apply_mixture(buckets: list[Bucket], options: DDOptions) -> None:
     for bucket in buckets:
         if bucket.taken > bucket.tokens:
             raise faults.too_much_asked(bucket.length, bucket.taken, bucket.tokens, fix)
-        bucket.steps = bucket.taken // options.tokens_per_step
-    if all(bucket.steps == 0 for bucket in buckets):
-        taken, available = [bucket.taken for bucket in buckets], [bucket.tokens for bucket in buckets]
-        raise faults.no_full_step(options.tokens_per_step, taken, available, options.buckets)
 
 
 def share_of(bucket: Bucket, mixture: Mixture) -> int:
@@ -71,11 +95,12 @@ def largest_budget(buckets: list[Bucket], shares: list[int]) -> int:
 
 
 def apply_curriculum(buckets: list[Bucket], options: DDOptions) -> None:
-    """DD-8: give each bucket that has steps its odds."""
-    for shorter, bucket in enumerate(buckets):
+    """DD-8: give each bucket that has steps its odds. The tails have those of the shortest pieces."""
+    for bucket in buckets:
         if bucket.steps == 0:
             continue
-        bucket.odds = odds_of(options.curriculum, shorter, longer=len(buckets) - 1 - shorter)
+        shorter = options.buckets.index(bucket.length)
+        bucket.odds = odds_of(options.curriculum, shorter, longer=len(options.buckets) - 1 - shorter)
         if bucket.odds == 0:
             raise faults.never_drawn(bucket.length, bucket.steps)
         if options.scale_odds:

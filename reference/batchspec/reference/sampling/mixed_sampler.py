@@ -21,8 +21,9 @@ from batchspec.spec.options.mixing import (
     read_sources,
 )
 from batchspec.spec.options.packing import Overlong, TruncationMode
+from batchspec.spec.options.shards import check_no_trees, read_shards
 from batchspec.spec.sampler import SingleRunSampler
-from batchspec.spec.states import SourceIdentity, digest_of
+from batchspec.spec.states import SourceIdentity, digest_of, with_shards
 from batchspec.spec.strategies import StrategyName
 from batchspec.spec.trees import check_packing
 
@@ -44,6 +45,8 @@ class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
         segment_multiple: int | None = None,
         balanced: bool = False,
         max_passes: float | None = None,
+        shard_window: int | None = None,
+        shard_sizes: Iterable[int] | None = None,
         skip: Iterable[int] = (),
         seed: int = 0,
         rank: int = 0,
@@ -59,6 +62,7 @@ class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
             overlong=overlong,
             segment_multiple=segment_multiple,
             balanced=balanced,
+            shard_window=shard_window,
             seed=seed,
         )
         limit = read_max_passes(max_passes)
@@ -66,9 +70,15 @@ class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
         options.mix([Source(name, len(given.lengths)) for name, given in trees.items()], weights)
         super().__init__(options, rank, world_size, micro_batches, skip)
         self.identities = [identify(name, given) for name, given in trees.items()]
+        shards = read_shards(
+            shard_sizes, options.shard_window, [source.documents for source in options.sources]
+        )
+        if options.shard_window is not None:
+            self.identities = with_shards(self.identities, shards)
         self._bundles = bundles_of(join_trees(trees.values()), options.max_length)
         if self._bundles is not None:  # SHARE-6
             check_packing(options, has_images=False)
+            check_no_trees(options.shard_window)
             mixing.check_rows_hold_trees(self._shapes)
 
         self._lengths = []
@@ -77,7 +87,7 @@ class MixedSampler(SingleRunSampler[Rows], ListSampler[MixedOptions]):
             bundles = bundles_of(given, options.max_length)
             sizes = given.lengths if bundles is None else bundles.sizes
             whole = [Piece(document, 0, size) for document, size in enumerate(sizes, len(self._lengths))]
-            self._sources.append(PackedSource(name, number, whole, given.lengths, options.seed))
+            self._sources.append(PackedSource(name, number, whole, given.lengths, shards[number], options))
             self._lengths += sizes
 
         self._run: list[Rows] = []

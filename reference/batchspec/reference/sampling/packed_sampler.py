@@ -3,14 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from batchspec.reference.packing.planning import admit, plan_rows
+from batchspec.reference.packing.planning import admit
 from batchspec.reference.packing.rows import Row, Rows, read_lengths, tokens_in
 from batchspec.reference.packing.trees import Trees, bundles_of, computed_tokens, count_documents, read_trees
 from batchspec.reference.randomness import permutation
 from batchspec.reference.sampling.sampler import ListSampler
+from batchspec.reference.sampling.shards import plan_shards, shard_of_each, shuffled_rows
 from batchspec.spec import Ledger, Piece, faults
 from batchspec.spec.options.packing import Overlong, PackedOptions, TruncationMode, check_cut, named_cut
-from batchspec.spec.sampler import DOCUMENTS, ROWS
+from batchspec.spec.options.shards import check_no_trees, read_shards
+from batchspec.spec.sampler import DOCUMENTS, ROWS, SHARDS
+from batchspec.spec.states import with_shards
 from batchspec.spec.strategies import StrategyName
 from batchspec.spec.trees import check_packing
 
@@ -33,6 +36,8 @@ class PackedSampler(ListSampler[PackedOptions]):
         evaluation: bool = False,
         balanced: bool = False,
         drop_last: bool = False,
+        shard_window: int | None = None,
+        shard_sizes: Iterable[int] | None = None,
         skip: Iterable[int] = (),
         seed: int = 0,
         rank: int = 0,
@@ -48,6 +53,7 @@ class PackedSampler(ListSampler[PackedOptions]):
             evaluation=evaluation,
             balanced=balanced,
             drop_last=drop_last,
+            shard_window=shard_window,
             seed=seed,
             **named,
         )
@@ -58,10 +64,14 @@ class PackedSampler(ListSampler[PackedOptions]):
         lengths = trees.lengths
         if self._bundles is not None:  # SHARE-6
             check_packing(options, images is not None)
+            check_no_trees(options.shard_window)
             admit(lengths, options)  # So that a refusal names a document.
             lengths = self._bundles.sizes
         images = None if images is None else read_lengths(images)
-        self._plan = plan_rows(lengths, options, images)
+        options.check_images(images, len(lengths))
+        [self._shards] = read_shards(shard_sizes, options.shard_window, [len(lengths)])
+        admit(lengths, options)  # So that a refusal counts through all the shards.
+        self._plan = plan_shards(lengths, self._shards, options, images)
         self._plan.ledger = count_documents(self._plan.ledger, trees.lengths)
         check_cut(self._plan.ledger, options.max_length, named)
 
@@ -71,6 +81,9 @@ class PackedSampler(ListSampler[PackedOptions]):
             self._lengths = [
                 length * (options.max_images + 1) + count for length, count in zip(lengths, images)
             ]
+
+        if options.shard_window is not None:
+            self.identities = with_shards(self.identities, [self._shards])
 
         self.num_steps, rows_left_over = divmod(len(self._plan), options.rows_per_step)  # STEP-5
         if rows_left_over > 0 and not options.drop_last:  # STEP-7, STEP-9
@@ -99,19 +112,18 @@ class PackedSampler(ListSampler[PackedOptions]):
 
     def _shuffled_rows(self, epoch: int) -> list[Row]:
         """STEP-5, STEP-6: the plan's rows in a fresh order, with other documents in them."""
-        stand_in = self._stand_ins(epoch)
-        rows = []
-        for row in permutation(len(self._plan), self._options.seed, ROWS, epoch, 0):
-            rows.append(
-                [Piece(stand_in[piece.document], piece.start, piece.length) for piece in self._plan[row]]
-            )
-        return rows
+        stand_in, seed = self._stand_ins(epoch), self._options.seed
+        keys = (seed, SHARDS, epoch, 0), (seed, ROWS, epoch, 0)
+        return [
+            [Piece(stand_in[piece.document], piece.start, piece.length) for piece in row]
+            for row in shuffled_rows(self._plan, self._shards, self._options.shard_window, *keys)
+        ]
 
     def _stand_ins(self, epoch: int) -> dict[int, int]:
-        """STEP-6: the documents of each key trade places."""
-        stand_in = {}
-        for key in set(self._lengths):
-            group = [document for document, its_key in enumerate(self._lengths) if its_key == key]
+        """STEP-6, STEP-14: the documents of each key trade places, within their shard."""
+        stand_in, kinds = {}, list(zip(shard_of_each(self._shards), self._lengths))
+        for shard, key in set(kinds):
+            group = [document for document, kind in enumerate(kinds) if kind == (shard, key)]
             order = permutation(len(group), self._options.seed, DOCUMENTS, epoch, key)
             for document, place in zip(group, order):
                 stand_in[document] = group[place]

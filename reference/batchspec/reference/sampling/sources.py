@@ -5,13 +5,15 @@ from collections import deque
 from dataclasses import replace
 from fractions import Fraction
 
-from batchspec.reference.packing.planning import admit, plan_rows
-from batchspec.reference.packing.rows import Row, tokens_in
+from batchspec.reference.packing.planning import admit
+from batchspec.reference.packing.rows import Plan, Row, tokens_in
 from batchspec.reference.packing.trees import count_documents
 from batchspec.reference.randomness import permutation
+from batchspec.reference.sampling.shards import plan_shards, shard_of_each, shuffled_rows
 from batchspec.spec import Ledger, Piece, SourceUsage, mixing
+from batchspec.spec.options.mixing import MixedOptions
 from batchspec.spec.options.packing import PackingOptions
-from batchspec.spec.sampler import SOURCE_DOCUMENTS, SOURCE_ROWS
+from batchspec.spec.sampler import SHARDS, SOURCE_DOCUMENTS, SOURCE_ROWS
 
 
 class PackedSource:
@@ -23,9 +25,19 @@ class PackedSource:
         tokens: The tokens that it has served.
     """
 
-    def __init__(self, name: str, number: int, whole: list[Piece], lengths: list[int], seed: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        number: int,
+        whole: list[Piece],
+        lengths: list[int],
+        shards: list[int],
+        options: MixedOptions,
+    ) -> None:
         """`whole` has a piece for each document, or for each bundle of trees. `lengths` are the documents'."""
-        self.name, self._number, self._whole, self._lengths, self._seed = name, number, whole, lengths, seed
+        self.name, self._number, self._whole, self._lengths = name, number, whole, lengths
+        self._seed, self._window, self._shard_count = options.seed, options.shard_window, len(shards)
+        self._shard_of = dict(zip((piece.document for piece in whole), shard_of_each(shards)))
         self.passes: list[Ledger] = []
         self.tokens = 0
         self._waiting: deque[Row] = deque()  # The rows that the pass under way has not served.
@@ -34,12 +46,22 @@ class PackedSource:
         """MIX-12: from now on, serve rows of this length."""
         admit(self._lengths, packing, where=f"source {self.name!r}")  # So that a refusal names the source.
         self._packing = packing
-        planned = plan_rows([piece.length for piece in self._whole], packing, None)
+        planned = self._plan_of(self._whole)
         if len(planned) == 0:
             raise mixing.empty_source(self.name, planned.ledger.dropped.get("overlong", 0))
         self.whole_pass = count_documents(planned.ledger, self._lengths)
         if self._waiting:
             self._plan_the_rest()
+
+    def _shard_sizes(self, stretches: list[Piece]) -> list[int]:
+        shards = [self._shard_of[stretch.document] for stretch in stretches]
+        return [shards.count(shard) for shard in range(self._shard_count)]
+
+    def _plan_of(self, stretches: list[Piece]) -> Plan:
+        """STEP-14: with no window, the source is one shard."""
+        return plan_shards(
+            [stretch.length for stretch in stretches], self._shard_sizes(stretches), self._packing
+        )
 
     def _plan_the_rest(self) -> None:
         """MIX-12: what the pass under way has not served is packed again, and the pass goes on with that."""
@@ -49,7 +71,7 @@ class PackedSource:
             stretches = [piece for piece in self._whole if piece.document in documents]
         else:
             stretches = joined(unserved)
-        rest = plan_rows([stretch.length for stretch in stretches], self._packing, None).ledger
+        rest = self._plan_of(stretches).ledger
         dropped = dict(self.passes[-1].dropped)
         for reason, tokens in [*rest.dropped.items(), ("truncated", tokens_in([unserved]) - rest.tokens_in)]:
             dropped[reason] = dropped.get(reason, 0) + tokens
@@ -67,20 +89,21 @@ class PackedSource:
 
     def _shuffled_rows(self, stretches: list[Piece]) -> deque[Row]:
         """The plan of the pass under way, in a fresh order. Stretches of equal length trade places in it."""
-        lengths, pass_number = [stretch.length for stretch in stretches], len(self.passes) - 1
-        stand_in = {}
-        for length in set(lengths):
-            group = [number for number, its_length in enumerate(lengths) if its_length == length]
+        kinds = [(self._shard_of[stretch.document], stretch.length) for stretch in stretches]
+        stand_in, pass_number = {}, len(self.passes) - 1
+        for shard, length in set(kinds):
+            group = [number for number, kind in enumerate(kinds) if kind == (shard, length)]
             order = permutation(len(group), self._seed, SOURCE_DOCUMENTS, pass_number, self._number, length)
             for number, place in zip(group, order):
                 stand_in[number] = stretches[group[place]]
 
-        plan, rows = plan_rows(lengths, self._packing, None), deque[Row]()
-        for row in permutation(len(plan), self._seed, SOURCE_ROWS, pass_number, self._number):
+        keys = [(self._seed, purpose, pass_number, self._number) for purpose in (SHARDS, SOURCE_ROWS)]
+        rows = deque[Row]()
+        for row in shuffled_rows(self._plan_of(stretches), self._shard_sizes(stretches), self._window, *keys):
             rows.append(
                 [
                     Piece(stand_in[number].document, stand_in[number].start + start, length)
-                    for number, start, length in plan[row]
+                    for number, start, length in row
                 ]
             )
         return rows

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from batchspec.spec import mixing
 from batchspec.spec.errors import OptionError
 from batchspec.spec.options.checks import MAX_LENGTH_LIMIT, check_choice, check_flag, check_integer
 from batchspec.spec.options.mixing import Source, Weights, integer_weights
+from batchspec.spec.options.shards import check_shard_window
 
 Mixture = str | Mapping[int, int] | Sequence[int] | None
 Curriculum = str | Sequence[int]
+Tails = Literal["drop", "pack"]
 
 PRESETS: dict[str, dict[int, int]] = {
     "paper_natural": dict(zip((64, 128, 256, 512, 1024, 2048, 4096, 8192), (3, 6, 10, 17, 21, 17, 13, 9))),
@@ -21,6 +24,9 @@ PRESETS: dict[str, dict[int, int]] = {
 """Shares of tokens by length, from Table 1 of Pouransari et al., arXiv 2405.13226."""
 
 CURRICULA = ("uniform", "grow_linear", "grow_p2", "grow_p100", "shrink_p100")
+TAILS_WORD = 64
+"""DD-12: what stands for the bucket of tails in a key, where another has the exponent of its length."""
+
 _DEFAULT_RANGE = 256, 8192
 
 
@@ -62,6 +68,8 @@ class DDOptions:
     scale_odds: bool = False
     cycles: int = 1
     next_token: bool = False
+    tails: str = "drop"
+    shard_window: int | None = None
     seed: int = 0
     sources: Sequence[Source] = ()
     weights: Sequence[int] = ()
@@ -99,6 +107,8 @@ class DDOptions:
             self.curriculum = self._for_each_bucket("curriculum", self.curriculum, "DD-8")
         check_flag("scale_odds", self.scale_odds, "DD-8")
         check_flag("next_token", self.next_token, "DD-3")
+        check_choice("tails", self.tails, get_args(Tails), "DD-12")
+        self.shard_window = check_shard_window(self.shard_window)
         check_flag("fill_in", self.fill_in, "MIX-10")
         check_flag("divide_prompts", self.divide_prompts, "MIX-11")
         self.cycles = check_integer("cycles", self.cycles, "DD-7", high=2**20)
@@ -114,6 +124,15 @@ class DDOptions:
         if isinstance(weights, list | tuple):
             raise mixing.stages_in_decomposition()
         self.weights = integer_weights(weights, self.names, self.max_length)
+
+    @property
+    def packs_tails(self) -> bool:
+        return self.tails == "pack"
+
+    @property
+    def row_lengths(self) -> list[int]:
+        """The length of each bucket's rows. The bucket of tails, if there is one, comes last."""
+        return [*self.buckets, self.min_length] if self.packs_tails else self.buckets
 
     @property
     def names(self) -> list[str]:

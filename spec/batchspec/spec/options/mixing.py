@@ -20,6 +20,7 @@ from batchspec.spec.options.checks import (
     check_integer,
 )
 from batchspec.spec.options.packing import PackingOptions
+from batchspec.spec.options.shards import check_shard_window
 
 Sources = Mapping[str, Iterable[int]]
 Weights = Mapping[str, float]
@@ -237,6 +238,7 @@ class MixedOptions(PackingOptions):
     rows_per_step: int
     steps: int = field(compare=False)  # No step depends on it, so a state outlives a change: see MIX-8.
     balanced: bool = False
+    shard_window: int | None = None
     seed: int = 0
     sources: Sequence[Source] = ()
     stages: Sequence[Stage] = ()
@@ -248,6 +250,7 @@ class MixedOptions(PackingOptions):
         self.steps = check_integer("steps", self.steps, "MIX-5")
         check_integer("steps", self.steps, "MIX-5", high=most)
         check_flag("balanced", self.balanced, "MIX-13")
+        self.shard_window = check_shard_window(self.shard_window)
         self.seed = check_integer("seed", self.seed, "RAND-1", low=0, high=2**64 - 1)
 
     def mix(self, sources: Sequence[Source], weights: StagedWeights) -> None:

@@ -12,6 +12,7 @@ from batchspec.spec.options.checks import (
     check_integer,
     check_multiple,
 )
+from batchspec.spec.options.shards import check_shard_window, not_with_windows
 from batchspec.spec.results import Ledger
 from batchspec.spec.strategies import STRATEGIES
 
@@ -132,6 +133,7 @@ class PackedOptions(PackingOptions):
     rows_per_step: int
     evaluation: bool = False
     balanced: bool = False
+    shard_window: int | None = None
     seed: int = 0
     drop_last: bool = field(default=False, compare=False)  # No other step depends on it: see STEP-9.
 
@@ -139,7 +141,9 @@ class PackedOptions(PackingOptions):
         super().__post_init__()
         self.rows_per_step = check_integer("rows_per_step", self.rows_per_step, "STEP-5")
         check_flag("evaluation", self.evaluation, "STEP-7")
-        check_flag("balanced", self.balanced, "STEP-8")
+        self.shard_window = check_shard_window(self.shard_window)
+        if check_flag("balanced", self.balanced, "STEP-8") and self.shard_window is not None:
+            raise not_with_windows("balanced", "which sorts the rows of all the shards")
         if check_flag("drop_last", self.drop_last, "STEP-9") and self.evaluation:
             raise OptionError(
                 "evaluation serves every row, so it takes no drop_last. Leave one out.", "STEP-7"

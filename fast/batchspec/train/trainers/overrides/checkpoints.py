@@ -60,7 +60,7 @@ class CheckpointOverrides(TakenOver):
         if feed is not None:
             state["sampler"] = feed.state_dict()
         if feed is not None and not isinstance(feed.sampler, StreamSampler):
-            state["plan"] = feed.sampler.plan_dict() | {"share": self.batchspec_setup.evaluation.share}
+            state["plan"] = feed.plan_dict() | {"share": self.batchspec_setup.evaluation.share}
         folder.mkdir(parents=True, exist_ok=True)
         # The trainer writes this file last. So a checkpoint is whole if it has one, also over an earlier run's.
         (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
@@ -73,6 +73,9 @@ class CheckpointOverrides(TakenOver):
             return setup.settings
         if file_format > 1 and setup.feed is not None and isinstance(setup.feed.sampler, MixedSampler):
             return {"call": setup.settings["call"]}  # Its sources and its stages may grow.
+        if file_format > 1 and setup.feed is not None and getattr(setup.examples, "identity", None):
+            # The feed's state has that identity. A digest of some examples would fetch as many shards.
+            return setup.settings | {_EXAMPLES: len(cast(Indexed, setup.examples))}
         return setup.settings | self._facts_of_examples
 
     @cached_property
