@@ -207,6 +207,8 @@ def test_reasoning_calls_and_results_as_parts(name):
         ({"messages": chat([valued("image_url", "a.png")], "Yo")}, "the type 'image_url'"),
         ({"conversation": [{"input": "", "output": "A whole book"}]}, "no question"),
         ({"conversation": [{"instruction": "Add", "input": "1 2", "output": "3"}]}, "also has 'instruction'"),
+        ({"conversation": [{"input": "Hi", "output": None}]}, "has a question, but no"),
+        ({"contents": [{"role": "user", "parts": [{"text": None}]}]}, "has a null text"),
         ({"input": "", "output": "A whole book"}, "no question"),
         (side_by_side(chat("A", "B", "C", "D")) | {"label": [0, 1]}, "seems to say what to train on"),
         ({"messages": [{"role": "tool", "parameters": {}, "observation": {}}]}, "Write a call as"),
@@ -310,6 +312,7 @@ def test_rename_reaches_keys_of_messages_and_roles_and_names_what_it_replaces():
         [wanted],
         ["Columns left out: 'messages'."],
     )
+    assert tokenized([{"BODY": "A"}], QWEN, rename={"body": "text"}) == tokenized([{"text": "A"}], QWEN)
     with pytest.raises(InputError, match="'a' and its 'b' would both become 'text'"):
         data.tokenize([{"a": "A", "b": "B"}], QWEN, rename={"a": "text", "b": "text"})
 

@@ -257,6 +257,7 @@ def detect_text(
     given, filled = check_rename(rename), filled_keys(sample)
     others = sorted(filled - {how.text_column, *given})
     usual = {key: key.strip().lower().replace(" ", "_") for key in others}
+    given |= {key: given[name] for key, name in usual.items() if name in given.keys() - filled}
     wanted = {*KEYS, WEIGHT, *PAIRED.numbers, how.text_column} - filled - set(given.values())
     names = {key: name for key, name in usual.items() if name in wanted} | given
     reader, present = Text(how, "document", None, (), names), {names.get(key, key) for key in filled}

@@ -80,9 +80,11 @@ def _is_parts(content: Any) -> bool:
 
 def _type_of(part: JsonObject) -> str:
     name = part.get("type") or next((key for key in PART_KINDS if part.get(key, False) is not False), None)
+    if not part:
+        raise BadRow("a part of a message is empty, or has a null text")
     if not isinstance(name, str):
         raise BadRow(
-            f"a part of a message has {', '.join(map(repr, part)) or 'nothing'}, and needs a 'text' or a 'type'. "
+            f"a part of a message has {', '.join(map(repr, part))}, and needs a 'text' or a 'type'. "
             "Give a picture the type 'image', and use a vision collator"
         )
     return name

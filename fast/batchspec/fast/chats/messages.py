@@ -112,8 +112,10 @@ def _messages_in(entry: Any, name: str, rename: Mapping[str, str]) -> list[JsonO
 
     rest = {key: value for key, value in entry.items() if value is not None}
     texts = {role: _pop_first(rest, keys) for role, keys in _EXCHANGE.items()}
-    if texts["user"] is None or texts["assistant"] is None:
+    if texts["user"] is None and texts["assistant"] is None:
         raise _no_message(entry, name)
+    if texts["assistant"] is None:
+        raise BadRow(f"an entry of its {name!r} has a question, but no 'role' and no 'output' or 'assistant'")
     if not texts["user"]:
         raise BadRow(f"its {name!r} has an answer with no question. Give a whole document as 'text'")
     if unread := [key for keys in _EXCHANGE.values() for key in keys if rest.get(key)]:

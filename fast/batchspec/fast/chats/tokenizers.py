@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import itemgetter
 from pathlib import Path
 from threading import Lock
@@ -192,11 +192,11 @@ def _encode(
 
 
 def _kept(encoding: Any, with_offsets: bool) -> tuple[Array, TokenPlaces]:
-    """Python's own pairs are quicker to get than an array, and take fifteen times the memory."""
+    """Python's own pairs take fifteen times the memory of an array, so those of a long text are not kept."""
     if not with_offsets or len(encoding) <= _MOST_PAIRS:
         return _as_ids(encoding.ids), encoding.offsets if with_offsets else ()
-    places = map(encoding.token_to_chars, range(len(encoding)))
-    return _as_ids(encoding.ids), np.fromiter(places, np.dtype((np.int32, 2)))
+    places = np.fromiter(chain.from_iterable(encoding.offsets), np.int32, 2 * len(encoding))
+    return _as_ids(encoding.ids), places.reshape(-1, 2)
 
 
 def _unlimited(backend: Any, splits_special_tokens: bool) -> Any:
