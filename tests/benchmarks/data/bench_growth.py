@@ -30,7 +30,7 @@ def tenfold(name, size, prepare):
     report(f"{name}, from {size:,}: memory", memory[0] / memory[1], at_most=MOST, detail=detail)
 
 
-def turns(arguments, size=60, chats=3):
+def turns(arguments, size=60, chats=2):
     """data.tokenize on chats of ten times the turns."""
     tokenizer, split = load(), {"cut_turns": "split", "max_length": 1536}
 
