@@ -25,6 +25,7 @@ nav:
       - guides/rl.md
       - guides/images.md
       - guides/mixing.md
+      - guides/runs.md
       - guides/lightning.md
       - guides/torchtitan.md
       - guides/conformance.md

@@ -12,7 +12,7 @@ import sys
 from tests.helpers import ROOT
 
 WORK = ROOT / ".mutation"
-VALIDATION = ("options/*", "columns.py", "preferences.py", "sampler.py")
+VALIDATION = ("options/*", "columns.py", "preferences.py", "sampler.py", "states.py")
 MUTATED = [
     *("src/batchspec/reference/*", "src/batchspec/reference/*/*"),
     *(f"src/batchspec/spec/{name}" for name in VALIDATION),

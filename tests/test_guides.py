@@ -21,6 +21,7 @@ for name, released in blocks_by_page(sorted(RELEASED.iterdir())).items():
 def reader(tmp_path, monkeypatch):
     """A folder with the files that the guides suppose."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     llama().save_pretrained("my-model")
     byte_tokenizer().save_pretrained("my-model")

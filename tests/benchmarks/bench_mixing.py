@@ -3,8 +3,10 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
 from batchspec import fast
+from batchspec.spec import OptionError
 from tests.benchmarks.tools import best_times, cost, duration, lognormal, peak_bytes, report, token_lists
 
 MAX_LENGTH, ROWS = 2048, 64
@@ -96,4 +98,20 @@ def many_sources(arguments):
     report("from the lengths to the first step", seconds, " s")
 
 
-BENCHMARKS = [throughput, scale, many_sources]
+def steps(arguments):
+    """Making a MixedSampler of ten times the steps, and refusing one of ten million steps that passes max_passes."""
+    build = partial(fast.MixedSampler, corpus(10_000), WEIGHTS, MAX_LENGTH, ROWS)
+    long, short = best_times(partial(build, steps=10**6), partial(build, steps=10**5), rounds=3)
+    report("a million steps, over a hundred thousand", long / short, at_most=12, detail=duration(long))
+
+    def refuse():
+        with pytest.raises(OptionError, match="MIX-7"):
+            build(steps=10**7, max_passes=4)
+
+    refused, shortest = best_times(refuse, partial(build, steps=1))
+    report(
+        "the refusal, over making a run of one step", refused / shortest, at_most=2, detail=duration(refused)
+    )
+
+
+BENCHMARKS = [throughput, scale, many_sources, steps]

@@ -109,3 +109,15 @@ def test_no_default_parts_an_answer_from_its_question(cli, tmp_path):
         assert cli(*command, *output, *way_on).code == 0
     assert json.loads(cli(*mix, *output, "--strategy", "bfd").out)["ledger"]["untrainable"] == 2
     assert data.read_manifest(tmp_path / "out")["ledger"]["untrainable"] == 2
+
+
+def test_a_stage_sets_the_size_of_its_steps(cli, tmp_path, sources):
+    stages = ["--weights", "web=3,code=1", "--weights", "10:web=1, code=1:max_length=16, rows-per-step=3"]
+    result = cli("mix", *sources, *stages, *RUN, "--output", tmp_path / "mixed.parquet")
+    assert "20 steps of 2 or 3 rows" in result.out
+    assert "Wrote 50 rows" in result.out
+    widths = [len(ids) for ids in pq.read_table(tmp_path / "mixed.parquet")["input_ids"].to_pylist()]
+    assert (len(widths), max(widths[:20]), max(widths[20:])) == (50, 8, 16)
+    shapes = data.read_manifest(tmp_path / "mixed.parquet")["options"]["shapes"]
+    assert shapes[1] == {"first_step": 10, "rows_per_step": 3, "max_length": 16}
+    assert "Did you mean 'max_length'?" in cli("mix", *sources, *stages[:3], "10:web=1:max_len=16", *RUN).err

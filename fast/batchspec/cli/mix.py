@@ -1,5 +1,6 @@
 """``batchspec mix``."""
 
+import re
 from typing import Annotated
 
 from typer import Argument, Option
@@ -7,7 +8,7 @@ from typer import Argument, Option
 from batchspec.cli import flags
 from batchspec.cli.terminal import say, show_json, show_notes, show_table
 from batchspec.spec import Ledger, OptionError
-from batchspec.spec.options.mixing import MixedOptions, Weights, read_max_passes, read_stages
+from batchspec.spec.options.mixing import MixedOptions, Source, Weights, read_max_passes
 from batchspec.spec.shapes import JsonObject
 
 
@@ -25,8 +26,9 @@ def mix(
     weights: Annotated[
         list[str],
         Option(
-            metavar="[STEP:]NAME=WEIGHT,...",
-            help="Shares of the tokens, such as web=7,code=3. Repeat it for later stages: 900:web=2,code=8.",
+            metavar="[STEP:]NAME=WEIGHT,...[:SETTING=N,...]",
+            help="Shares of the tokens, such as web=7,code=3. Repeat it for later stages: 900:web=2,code=8. "
+            "A later stage may set the size of its steps: 900:web=1:max_length=8192,rows_per_step=16.",
         ),
     ],
     max_length: flags.MaxLength,
@@ -60,10 +62,17 @@ def mix(
         "overlong": overlong,
         "seed": seed,
     }
-    read_stages(stages, list(inputs), MixedOptions(**options))  # These two refuse before any file is read.
+    checked = MixedOptions(**options)  # These three refuse before any file is read.
+    checked.mix([Source(name, 0) for name in inputs], stages)
     read_max_passes(max_passes)
 
-    from batchspec.data.jobs.mix import describe_sources, plan_mixture, write_mixture
+    from batchspec.data.jobs.mix import (
+        count_rows,
+        describe_sources,
+        describe_stages,
+        plan_mixture,
+        write_mixture,
+    )
     from batchspec.data.jobs.plots import after_writing, check_plot, plot_mixture
     from batchspec.data.jobs.shards import choose_target
 
@@ -86,12 +95,11 @@ def mix(
     if json:
         reports = {name: described[name] | job.notes() for name, job in zip(inputs, jobs)}
         show_json(
-            {"sources": reports, "stages": sampler.stages, "fill": ledger.fill, "ledger": ledger.to_dict()}
+            {"sources": reports, **describe_stages(sampler), "fill": ledger.fill, "ledger": ledger.to_dict()}
         )
         return
-    say(
-        f"{steps:,} steps of {rows_per_step:,} rows hold {ledger.tokens_out:,} tokens. Fill: {ledger.fill:.2%}.\n"
-    )
+    sizes = " or ".join(f"{size:,}" for size in sorted({shape.rows_per_step for shape in sampler.shapes}))
+    say(f"{steps:,} steps of {sizes} rows hold {ledger.tokens_out:,} tokens. Fill: {ledger.fill:.2%}.\n")
     _show(described, sampler.stages)
     for reason in ("truncated", "overlong"):
         if reason in ledger.dropped:
@@ -106,7 +114,7 @@ def mix(
         show_notes(job.notes(), f"{name}: ")
     if output is not None:
         say(
-            f"Wrote {steps * rows_per_step:,} rows to {output}. Read them in order: a shuffle undoes the stages."
+            f"Wrote {count_rows(sampler):,} rows to {output}. Read them in order: a shuffle undoes the stages."
         )
 
 
@@ -120,10 +128,16 @@ def _read_sources(given: list[str]) -> dict[str, list[str]]:
     return sources
 
 
-def _read_stage(text: str) -> tuple[int, Weights]:
+def _read_stage(text: str) -> tuple[int, Weights, dict[str, int]]:
     first_step, _, listed = text.partition(":")
     if not first_step.strip().isdecimal():
         first_step, listed = "0", text
+    settings = {}
+    if sized := re.fullmatch(r"(.*=[^=:]*):((?:\s*[\w-]+\s*=\s*\d+\s*(?:,|$))+)", listed):
+        listed = sized[1]
+        settings = {
+            name.replace("-", "_"): int(size) for name, size in re.findall(r"([\w-]+)\s*=\s*(\d+)", sized[2])
+        }
     weights: dict[str, float] = {}
     for entry in listed.split(","):
         name, _, weight = (part.strip() for part in entry.partition("="))
@@ -136,7 +150,7 @@ def _read_stage(text: str) -> tuple[int, Weights]:
                 f"{entry!r} in --weights {text} is not NAME=WEIGHT. Write, for example, web=0.7,code=0.3.",
                 "MIX-2",
             ) from None
-    return int(first_step), weights
+    return int(first_step), weights, settings
 
 
 def _show(sources: dict[str, JsonObject], stages: list[tuple[int, dict[str, float]]]) -> None:

@@ -135,9 +135,14 @@ def test_a_state_of_other_tokens_with_the_same_lengths_is_refused():
 
 
 @pytest.mark.parametrize(
-    "sample", json.loads((ROOT / "tests/compatibility/samples/feeds-1.json").read_text())
+    "sample",
+    [
+        sample
+        for path in sorted(ROOT.glob("tests/compatibility/samples/feeds-*.json"))
+        for sample in json.loads(path.read_text())
+    ],
 )
-def test_a_state_of_the_last_release_resumes(sample):
+def test_a_stored_state_resumes(sample):
     store = fast.TokenStore.from_examples({"input_ids": ids} for ids in sample["documents"])
     sampler = getattr(fast, sample["sampler"])(*sample["arguments"], **sample["options"])
     source = fast.Feed(store, sampler, fast.SFTCollator(0))

@@ -121,7 +121,7 @@ def test_foreign_and_damaged_states(backend, kind):
     for other in (make(backend, kind, seed=1), make(backend, kind, LENGTHS[::-1])):
         with pytest.raises(StateError, match="STEP-4"):
             other.load_state_dict(state)
-    for damage in ({"format": 2}, {"epoch": -1}, {"next_step": sampler.num_steps + 1}, {"next_step": None}):
+    for damage in ({"format": 3}, {"epoch": -1}, {"next_step": sampler.num_steps + 1}, {"next_step": None}):
         with pytest.raises(StateError, match="STEP-3"):
             sampler.load_state_dict({**state, **damage})
     for call in (sampler.step, sampler.state_dict, sampler.set_epoch):

@@ -60,7 +60,7 @@ def test_the_same_global_batch_may_be_divided_otherwise(run, tmp_path):
     torch.testing.assert_close(trainer.model.state_dict(), run[1], atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("stored", [None, "checkpoint-state-1.json"])
+@pytest.mark.parametrize("stored", [None, "checkpoint-state-1.json", "checkpoint-state-2.json"])
 def test_stored_checkpoints_resume(run, tmp_path, stored):
     """Those of the first release have no file of batchspec's."""
     checkpoint = shutil.copytree(run[0] / "checkpoint-5", tmp_path / "stored")

@@ -12,7 +12,7 @@ from batchspec.data.jobs.shards import Target
 from batchspec.fast import MixedSampler
 from batchspec.fast.core.rows import Rows, join_rows
 from batchspec.spec import Ledger, mixing
-from batchspec.spec.options.mixing import MixedOptions, StagedWeights
+from batchspec.spec.options.mixing import MixedOptions, Source, StagedWeights
 from batchspec.spec.shapes import JsonObject
 
 
@@ -31,8 +31,12 @@ def plan_mixture(
     may_divide: bool,
 ) -> MixedRun:
     """Measure each source, and mix them. Unless `may_divide`, a long document with a prompt is refused (MIX-11)."""
-    packing, lengths, untrainable = MixedOptions(**options), {}, {}
-    for name, job in jobs.items():
+    checked = MixedOptions(**options)
+    checked.mix([Source(name, 0) for name in jobs], stages)
+    lengths, untrainable = {}, {}
+    for number, (name, job) in enumerate(jobs.items()):
+        packings = [phase.packing for phase in checked.phases() if number in phase.sources]
+        packing = min(packings, key=lambda own: own.max_length)  # A source is judged in its shortest rows.
         [(_, lengths[name], [is_untrainable])] = job.measure([packing])
         is_long = lengths[name] > packing.max_length
         untrainable[name] = int(np.count_nonzero(is_untrainable & ~(is_long & (packing.overlong == "drop"))))
@@ -54,6 +58,17 @@ def describe_sources(sampler: MixedSampler) -> dict[str, JsonObject]:
     return {name: usage._asdict() | {"share": usage.tokens / total} for name, usage in usages.items()}
 
 
+def describe_stages(sampler: MixedSampler) -> JsonObject:
+    """The stages' shares, and the sizes of the steps if a stage changes them."""
+    shapes = [shape._asdict() for shape in sampler.shapes]
+    return {"stages": sampler.stages} | ({"shapes": shapes} if len(shapes) > 1 else {})
+
+
+def count_rows(sampler: MixedSampler) -> int:
+    ends = [*(shape.first_step for shape in sampler.shapes[1:]), sampler.num_steps]
+    return sum(shape.rows_per_step * (end - shape.first_step) for shape, end in zip(sampler.shapes, ends))
+
+
 def write_mixture(jobs: Sequence[Job], run: MixedRun, options: JsonObject, target: Target) -> None:
     """Write the rows of every step, in the order of training."""
     sampler = run.sampler
@@ -63,12 +78,13 @@ def write_mixture(jobs: Sequence[Job], run: MixedRun, options: JsonObject, targe
         for number in range(sampler.num_steps):
             steps.append(sampler.step(number))
             tokens += int(steps[-1].lengths.sum())
-            if tokens + options["rows_per_step"] * sampler.max_length > target.shard_tokens:
+            following = sampler.shape_at(number + 1)
+            if tokens + following.rows_per_step * following.max_length > target.shard_tokens:
                 yield "", join_rows(steps)
                 steps, tokens = [], 0
         if steps:
             yield "", join_rows(steps)
 
     job = join_jobs(jobs)
-    described = options | {"stages": sampler.stages, "sources": describe_sources(sampler)}
+    described = options | describe_stages(sampler) | {"sources": describe_sources(sampler)}
     job.write(target, shards(), True, lambda: ("mix", described, run.ledger))

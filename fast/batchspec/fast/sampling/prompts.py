@@ -50,7 +50,8 @@ def refuse_parted_prompts(store: HasColumns, sampler: object) -> None:
         return
     if isinstance(sampler, DDSampler):
         raise mixing.prompt_parted_by_decomposition(document)
-    raise mixing.prompt_parted_by_mixing(f"document {document}", sampler.max_length)
+    shortest = min(shape.max_length for shape in sampler.shapes)
+    raise mixing.prompt_parted_by_mixing(f"document {document}", shortest)
 
 
 def first_with_prompt(columns: Mapping[str, ArrowColumn], documents: Ints) -> int | None:
