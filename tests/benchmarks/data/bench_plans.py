@@ -31,7 +31,7 @@ SAMPLERS = {
 def write_repeated_store(folder, documents, times):
     """A store of one shard, which its manifest lists so many times. Nothing that reads it can tell."""
     folder.mkdir()
-    _, lists = token_lists(np.random.default_rng(0).integers(1, 16, documents), np.uint16)
+    _, lists = token_lists(np.random.default_rng(0).integers(2, 16, documents), np.uint16)
     pq.write_table(pa.table({"input_ids": lists}), folder / "tokens.parquet")
     write_store(
         str(folder / "tokens.parquet"), folder / "store", ReadOptions(), Running(), 2**40, overwrite=False
