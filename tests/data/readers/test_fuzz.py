@@ -129,7 +129,7 @@ def test_the_kernel_accepts_only_what_python_does(ids, other, harm, draws):
     separators = draws.draw(st.sampled_from([(",", ":"), (" ,\t", " : ")]))
     line = json.dumps({"other": other, "input_ids": ids, "input": None}, separators=separators).encode()
     content = draws.draw(damaged(line)) if harm else line
-    table = _LineBlock(content, None, 0, 0).table(pa.schema([("input_ids", pa.list_(pa.int32()))]))
+    table = _LineBlock(content, None, None, 0, 0).table(pa.schema([("input_ids", pa.list_(pa.int32()))]))
     if table is not None and table.column_names:
         rows = [json.loads(own.decode()) for own in content.split(b"\n") if own.strip()]
         assert table["input_ids"].to_pylist() == [row["input_ids"] for row in rows]
