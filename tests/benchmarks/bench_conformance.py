@@ -1,12 +1,13 @@
 import subprocess
 import sys
+import tempfile
 from functools import partial
 
 import numpy as np
 
 from batchspec import fast
-from batchspec.conformance import adapters, audit, check
-from tests.benchmarks.tools import best_times, lognormal, report
+from batchspec.conformance import adapters, audit, audit_step, check
+from tests.benchmarks.tools import best_times, cost, lognormal, peak_bytes, report
 
 MAX_LENGTH = 1024
 
@@ -38,12 +39,48 @@ def auditing(arguments):
         assert few.ok
         assert many.ok
         short, long = best_times(*calls, rounds=2)
-        report(f"{name}: million tokens a second", many.tokens / long / 1e6, "", at_least=1)
+        report(f"{name}: million tokens a second", many.tokens / long / 1e6, "", at_least=2)
         report(
             f"{name}: a token's time at 10 times the size",
             long / many.tokens / (short / few.tokens),
             at_most=2,
         )
+
+
+def audit_memory(arguments):
+    """What an audit reserves for about 7 million tokens, some of them split."""
+    examples, batches = packed(12_500, "bfd_split")
+    tokens = sum(len(example["input_ids"]) for example in examples)
+    peak = peak_bytes(partial(audit, batches, examples, max_length=MAX_LENGTH))
+    report("bytes for each token of the examples", peak / tokens, "", at_most=40)
+
+
+def auditing_a_step(arguments):
+    """audit_step on a right trainer, against one of its optimizer steps."""
+    import datasets
+    import torch
+    import transformers
+
+    from tests.models import llama
+
+    lengths, generator = lognormal(64, most=512, mu=5).clip(2), np.random.default_rng(1)
+    data = datasets.Dataset.from_list([{"input_ids": generator.integers(1, 4000, own)} for own in lengths])
+    for name, padding_free, dtype in (
+        ("padded", False, torch.float32),
+        ("padding-free", True, torch.float32),
+        ("padding-free, bfloat16", True, torch.bfloat16),
+    ):
+        model = llama(vocab_size=4000, hidden_size=256, intermediate_size=768).to(dtype)
+        options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "max_steps": 1}
+        options |= {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True, "learning_rate": 0.0}
+        with tempfile.TemporaryDirectory() as folder:
+            collator = fast.SFTCollator(0, padding_free=padding_free)
+            trainer = transformers.Trainer(
+                model, transformers.TrainingArguments(folder, **options), collator, data
+            )
+            trainer.remove_callback(transformers.PrinterCallback)
+            assert audit_step(trainer).ok
+            cost(name, *best_times(partial(audit_step, trainer), trainer.train, rounds=2), at_most=5)
 
 
 RUN = """
@@ -66,4 +103,4 @@ def default_runs(arguments):
         report(name, float(printed.stdout.split()[-1]), " s", at_most=20)
 
 
-BENCHMARKS = [auditing, default_runs]
+BENCHMARKS = [auditing, audit_memory, auditing_a_step, default_runs]

@@ -82,6 +82,10 @@ def shifting(some):
     return batch | {"labels": torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=X)}
 
 
+def positions_alone(some):
+    return {key: FLAT(some)[key] for key in ("input_ids", "labels", "position_ids", "use_cache")}
+
+
 def first_labels_kept(some):
     batch = FLAT(some)
     return batch | {"labels": torch.where(batch["position_ids"] == 0, batch["input_ids"], batch["labels"])}
@@ -129,6 +133,15 @@ FAULTS = {
         {"kind": with_loss(lambda own, _, count, batch: own[:-1].sum() / count)},
     ),
     "weights": ("ignores the batches' weights", {"data": examples(weighted=True)}),
+    "weights twice": (
+        "or changes them",
+        {
+            "data": examples(weighted=True),
+            "kind": with_loss(
+                lambda own, _, count, batch: (own * batch["loss_weights"][:, 1:] ** 2).sum() / count
+            ),
+        },
+    ),
     "cleared gradients": ("does not reach the weights", {"kind": Clearing}),
     "a NaN": ("not finite", {"kind": with_loss(lambda *given: mean(*given) * float("nan"))}),
     "looks ahead": (
@@ -223,8 +236,9 @@ def test_half_precision_does_not_hide_a_fault(trainer):
 
 
 def test_a_hybrid_leaks_until_batchspec_packs_it(trainer):
-    [finding] = audit_step(trainer(collator=FLAT, model=hybrid("lfm2"))).findings
+    [finding] = audit_step(trainer(collator=positions_alone, model=hybrid("lfm2"))).findings
     assert finding.kind == "leak"
+    assert "faintly" in str(audit_step(trainer(collator=positions_alone, model=hybrid("lfm2").bfloat16())))
     packing = trainer(model=hybrid("lfm2"), collator=None)
     train.use_packing(packing, 64)
     assert audit_step(packing).ok

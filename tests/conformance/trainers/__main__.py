@@ -11,8 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.conformance.trainers.libraries import LIBRARIES
-from tests.conformance.trainers.page import PAGE, results_page
+from tests.conformance.trainers.libraries import LIBRARIES, VERSIONS
+from tests.conformance.trainers.page import PAGE, results_page, step_surprises
 
 NO_NETWORK = ["unshare", "--net", "--map-root-user"]
 NO_TELEMETRY = {
@@ -45,7 +45,8 @@ def install(library, folder):
 def examine(library, folder):
     """The library's results. What it logs is shown only if the run fails."""
     output = folder / "results.json"
-    command = [sys.executable, "-m", "tests.conformance.trainers.examine", library.name, str(output)]
+    program = ["steps"] if library.name in VERSIONS else ["examine", library.name]
+    command = [sys.executable, "-m", f"tests.conformance.trainers.{program[0]}", *program[1:], str(output)]
     environment = {**os.environ, **NO_TELEMETRY, "PYTHONPATH": str(folder)}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Without it, imports take most of each run.
     run = subprocess.run([*NO_NETWORK, *command], env=environment, capture_output=True, text=True)
@@ -55,25 +56,30 @@ def examine(library, folder):
 
 
 def main():
+    known = LIBRARIES | VERSIONS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("environments", type=Path, help="The folder in which environments are kept.")
-    parser.add_argument("names", nargs="*", help=f"Some of {', '.join(LIBRARIES)}. The page needs all.")
+    parser.add_argument("names", nargs="*", help=f"Some of {', '.join(known)}. The page needs all.")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(LIBRARIES):
-        parser.error(f"there is no library {', '.join(sorted(unknown))}. Choose from {', '.join(LIBRARIES)}.")
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"there is no library {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
     if shutil.which(NO_NETWORK[0]) is None:
         sys.exit("The libraries run without a network, which needs Linux's unshare.")
     examined, surprises = {}, []
-    for name in arguments.names or LIBRARIES:
+    for name in arguments.names or known:
         print(f"Examining {name}", flush=True)
         folder = arguments.environments.resolve() / name
-        install(LIBRARIES[name], folder)
-        examined[name] = examine(LIBRARIES[name], folder)
-        surprises += [f"{name}: {text}" for text in LIBRARIES[name].surprises(examined[name]["results"])]
+        install(known[name], folder)
+        examined[name] = examine(known[name], folder)
+        if name in VERSIONS:
+            found = step_surprises(examined[name]["steps"])
+        else:
+            found = LIBRARIES[name].surprises(examined[name]["results"])
+        surprises += [f"{name}: {text}" for text in found]
     if surprises:
         sys.exit("\n".join(surprises))
-    if examined.keys() == LIBRARIES.keys():
-        PAGE.write_text(results_page(examined), encoding="utf-8")
+    if examined.keys() == known.keys():
+        PAGE.write_text(results_page(examined, [examined[name] for name in VERSIONS]), encoding="utf-8")
         print(f"Wrote {PAGE}")
 
 

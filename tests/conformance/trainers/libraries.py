@@ -92,4 +92,20 @@ def _read(path):
     return Library(**{"name": path.stem, "install_alone": [], "left_empty": [], **fields})
 
 
+VERSIONS = {
+    name: Library(
+        name,
+        name,
+        "",
+        [],
+        [f"transformers=={transformers}", "datasets", "psutil"],
+        [f"trl=={trl}", "accelerate==1.16.0"],
+        [],
+        [],
+        [],
+    )
+    for name, transformers, trl in (("steps-lowest", "5.5.0", "1.9.0"), ("steps-newest", "5.27.1", "1.20.0"))
+}
+"""The environments in which stock trainers' steps are audited."""
+
 LIBRARIES = {path.stem: _read(path) for path in sorted(Path(__file__).with_name("profiles").glob("*.toml"))}

@@ -96,7 +96,55 @@ def verdict_table(examined):
     return table(["Rule", *(library.title for library in LIBRARIES.values())], rows)
 
 
-def results_page(examined):
+STEP_SCRIPT = "reproductions/steps/small_trainers"
+STEPS = f"""\
+What `audit_step` finds in transformers' `Trainer` and TRL's `SFTTrainer`, on two-layer random models in float32 on a
+CPU: dense (`llama`), with experts (`qwen3_moe`) and hybrid (`lfm2`). `Trainer` packs with `DataCollatorWithFlattening`.
+Each figure is the relative error of the gradient. It was measured without batchspec, by one step of real training in
+[{STEP_SCRIPT}.py]({STEP_SCRIPT}.md), and the audit must agree with it."""
+STEP_FAULTS = """\
+- **denominator**: transformers 5.5.0 counts each row's first label, which nothing predicts. These documents are short,
+  so that is 12%. With accelerate 1.16, it also divides by the number of micro-batches once too often.
+- **leak**: the hybrid's convolution runs from one packed document into the next. The error is small only because the
+  weights are fresh.
+- **refused**: transformers raises an error, since it cannot keep these documents apart without an optional package."""
+
+
+def step_surprises(steps):
+    """Where the audit and real training disagree."""
+    found = []
+    for step in steps:
+        if isinstance(step["measured"], str):
+            agrees = step["measured"].rstrip(".") in step["kind"]
+        else:
+            verdict = "failed" if step["measured"] > 1e-4 else "passed"
+            agrees = step["verdict"] == verdict and abs(step["error"] - step["measured"]) < 1e-4
+        if not agrees or (step["verdict"] == "failed" and f"**{step['kind']}**" not in STEP_FAULTS):
+            found.append(
+                f"{step['settings']}: training gives {step['measured']}, and the audit {step['report']}"
+            )
+    return found
+
+
+def step_cell(step):
+    if isinstance(step["measured"], str):
+        return "refused"
+    return "passes" if step["verdict"] == "passed" else f"**{step['kind']}**, {step['measured']:.2g}"
+
+
+def steps_section(audited):
+    heads = [", ".join(f"{name} {version}" for name, version in own["versions"].items()) for own in audited]
+    rows = []
+    for steps in zip(*(own["steps"] for own in audited)):
+        kind, family, packing, accumulation = steps[0]["settings"]
+        rows.append(
+            [f"`{kind}`", family, "yes" if packing else "no", str(accumulation), *map(step_cell, steps)]
+        )
+    heads = ["Trainer", "Model", "Packing", "Accumulation", *heads]
+    return ["## From the batch to the gradient", STEPS, table(heads, rows), STEP_FAULTS]
+
+
+def results_page(examined, audited):
     parts = [INTRODUCTION, overview(examined)]
     for effect, heading in EFFECTS.items():
         parts.append(f"## {heading}")
@@ -104,7 +152,7 @@ def results_page(examined):
             for fault in library.faults:
                 if fault.effect == effect:
                     parts += fault_section(library, fault, examined[library.name]["printed"][fault.script])
-    parts.append("## What was checked")
+    parts += [*steps_section(audited), "## What was checked"]
     for library in LIBRARIES.values():
         parts += what_was_checked(library, examined[library.name]["versions"])
     parts += [

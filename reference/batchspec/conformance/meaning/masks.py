@@ -12,9 +12,6 @@ from batchspec.conformance.meaning.reading import MASKS, Array, BatchColumn, She
 _HIDDEN = -1000
 """Added to a score, this or less leaves no attention."""
 
-_LOWEST_HALF = -65504
-"""Added to a score in half precision, this or less can give minus infinity."""
-
 
 @dataclass
 class DenseMask:
@@ -95,8 +92,8 @@ def _read_dense(key: str, mask: Array, sheet: Sheet) -> DenseMask:
     blind: Array = np.asarray(~sees.any(axis=2))
     if hasattr(sheet.batch[key], "mask_mod"):  # Flex attention gives zeros there.
         blind[:] = False
-    elif mask.min() < 0:
-        blind &= mask.reshape(heads.shape)[:, 0].max(axis=2) <= _LOWEST_HALF
+    elif mask.min() < 0:  # A finite number, however low, gives even attention.
+        blind &= np.isneginf(mask.reshape(heads.shape)[:, 0].max(axis=2))
     return DenseMask(key, sees, *(own.ravel() for own in (real, parents, sees_more, sees_less, blind)))
 
 

@@ -49,6 +49,12 @@ DOCUMENT_MEANS = Kind(
 UNWEIGHTED = Kind(
     "weights", "COLL-19", "the loss ignores the batches' weights", "every target counts the same."
 )
+MISWEIGHTED = Kind(
+    "weights",
+    "COLL-19",
+    "the loss gives targets the weights of others, or changes them",
+    "some targets count more than was meant, and others less.",
+)
 UNTRAINED = Kind(
     "targets", "COLL-2", "targets of the batches get no gradient", "part of the data is never learnt."
 )
@@ -185,6 +191,8 @@ class LossReading:
             raise NotJudged(self._no_cross_entropy("its gradients point another way"))
         untrained, overtrained = self._is_target & ~is_trained, is_trained & (evidence.weights == 0)
         denominator = self._denominator()
+        if denominator is not None and denominator.kind is MISWEIGHTED:
+            return denominator
         for kind, chosen in ((OVERTRAINED, overtrained), (UNTRAINED, untrained)):
             if chosen.any():
                 return Cause(kind, f"{evidence.place(chosen)}, and {int(chosen.sum()) - 1:,} more.")
@@ -242,7 +250,23 @@ class LossReading:
             return Cause(BATCH_SCALES, extent)
         if self._is_even(factors * evidence.weights[both], batches):
             return Cause(UNWEIGHTED, extent)
+        if self._misapplies_weights(batches):
+            return Cause(MISWEIGHTED, extent)
         raise NotJudged(self._no_cross_entropy("it weighs the targets in a way of its own"))
+
+    def _misapplies_weights(self, batches: Array) -> bool:
+        """Whether the loss has the batches' own weights, but those of a neighbour, of other targets, or changed."""
+        weights, both = self._evidence.weights, self._both
+        applied = self._factors * weights[both]
+        for neighbours in (np.roll(weights, distance)[both] for distance in (1, -1)):
+            if neighbours.all() and self._is_even(applied / neighbours, batches):
+                return True
+        values, groups = np.unique(weights[both], return_inverse=True)
+        if not 1 < len(values) <= len(applied) / 3:
+            return False
+        scaled = applied * values.max() / applied.max()
+        nearest = values[np.searchsorted((values[1:] + values[:-1]) / 2, scaled)]
+        return self._is_even(scaled / nearest) or self._is_even(applied, groups)
 
     def _check_loss_is_linear(self) -> None:
         """A function of the mean loss, such as its square, also scales all targets alike."""

@@ -77,6 +77,47 @@ def watching(module: torch.nn.Module) -> Iterator[list[TokenStates]]:
         yield seen
 
 
+@contextmanager
+def tracing(model: torch.nn.Module, tap: torch.nn.Module, chosen: Tensor) -> Iterator[list[Tensor]]:
+    """Lets only the gradient of the `chosen` places past `tap`. Yields which places' embeddings it then reaches.
+
+    What they must not see gets exactly zero, whatever the weights and the precision. The list stays empty if the
+    model does not compute one state for each place.
+    """
+    reached: list[Tensor] = []
+    is_masked: list[bool] = []
+
+    def fits(output: object) -> bool:
+        return (
+            isinstance(output, Tensor)
+            and output.shape[:-1].numel() == len(chosen)
+            and torch.is_grad_enabled()
+        )
+
+    def note(gradient: Tensor) -> None:
+        if is_masked:
+            reached.append((gradient != 0).flatten(0, -2).any(dim=1).cpu())
+
+    def at_the_embeddings(module: object, arguments: object, output: Tensor) -> Tensor:
+        if fits(output):
+            output = output if output.requires_grad else output.detach().requires_grad_().clone()
+            output.register_hook(note)
+        return output
+
+    def at_the_tap(module: object, arguments: object, output: Tensor) -> None:
+        if fits(output) and output.requires_grad:
+            is_masked.append(True)
+            output.register_hook(
+                lambda gradient: gradient * chosen.to(gradient.device).view(*gradient.shape[:-1], 1)
+            )
+
+    with (
+        model.get_input_embeddings().register_forward_hook(at_the_embeddings),
+        tap.register_forward_hook(at_the_tap),
+    ):
+        yield reached
+
+
 def last_module(model: Any, device: torch.device) -> torch.nn.Module:
     """The last part of a model's backbone, which is mostly a norm. Of other modules, the module itself."""
     if not hasattr(model, "get_decoder"):

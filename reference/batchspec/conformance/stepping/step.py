@@ -18,7 +18,7 @@ from batchspec.conformance.stepping import causes
 from batchspec.conformance.stepping.causes import NOISE_FACTOR, Cause, Evidence, LossReading, NotJudged
 from batchspec.conformance.stepping.documents import LoneRunner, Pass, StepTokens, loss_scale
 from batchspec.conformance.stepping.fetching import fetch_step, lost_boundaries, read_step
-from batchspec.conformance.stepping.observing import take_gradient, watching
+from batchspec.conformance.stepping.observing import take_gradient, tracing, watching
 from batchspec.conformance.stepping.restoring import left_as_it_was
 from batchspec.spec import OptionError
 
@@ -132,7 +132,7 @@ class _StepJudge:
         self._error = error = _distance(given.gradient, alone.gradient)
         self._add_faults(kinds.MISALIGNED)
         if error <= _LEAST_TOLERANCE:
-            return None
+            return self._look_for_a_faint_leak(fetched)
         again = self._lone_pass(step, self._rounding())
         tolerance = max(_LEAST_TOLERANCE, NOISE_FACTOR * _distance(again.gradient, alone.gradient))
         if error > tolerance:
@@ -140,7 +140,27 @@ class _StepJudge:
         if tolerance > _MOST_TOLERANCE:
             raise NotJudged("rounding moves this gradient too much to judge it. Audit the model in float32")
         self.notes.append(f"Errors of the gradient below {tolerance:.2g}, which rounding could make.")
-        return None
+        return self._look_for_a_faint_leak(fetched)
+
+    def _look_for_a_faint_leak(self, fetched: Any) -> None:
+        """Fresh weights may leak less than the tolerance, and more as they train. One document is traced back."""
+        trainer, number, own = self._trainer, 0, np.zeros(self._decoded[0].sheet.size, bool)
+        for at, decoded in enumerate(self._decoded):
+            for span in decoded.documents():
+                places, width = decoded.places[span], decoded.sheet.width
+                follows = span.start > 0 and decoded.places[span.start - 1] // width == places[0] // width
+                if follows and decoded.predicts[span].any():
+                    number, own = at, np.isin(np.arange(decoded.sheet.size), places)
+        if not any(self._gathered(bool(own.any()))) or self._runner.tap is trainer.model:
+            return
+        with tracing(trainer.model, self._runner.tap, torch.from_numpy(own)) as reached:
+            trainer.training_step(trainer.model, copy.copy(fetched.batches[number]), fetched.items)
+        case = ""
+        if len(reached) == 1 and (strays := np.flatnonzero(reached[0].numpy() & ~own)).size:
+            row, column = divmod(int(strays[-1]), self._decoded[number].sheet.width)
+            case = f"Batch {number}, row {row}, column {column} is seen, faintly, by another document."
+        if cases := [own_case for own_case in self._gathered(case) if own_case]:
+            self._add(Cause(causes.MODEL_LEAK, cases[0]), *_HINTS)
 
     def _rounding(self) -> float:
         """The relative step of the precision that the model computes in."""

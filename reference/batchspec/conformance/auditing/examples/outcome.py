@@ -97,7 +97,7 @@ class EpochOutcome:
         if len(kept) and corpus.sides[0] != UNPAIRED:  # Both sides of a pair may lose what one has too much.
             at_limit = too_long = np.isin(corpus.examples, corpus.examples[too_long])
         is_cut, is_gone = (kept > 0) & (kept < corpus.lengths), (kept == 0) & self._teaches
-        divides = bool(coverage.divides)
+        divides = bool((coverage.pieces > 1).any())
         missing = {
             kinds.LOST: is_gone & ~too_long,
             kinds.DROPPED_LONG: is_gone & too_long,
