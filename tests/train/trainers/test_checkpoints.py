@@ -117,12 +117,35 @@ def test_a_resumed_run_has_the_same_dropout_and_the_same_epochs_in_its_log(tmp_p
     assert epochs[0] == epochs[1] == pytest.approx([step / 3 for step in range(1, 7)])
 
 
-def test_a_look_at_the_batches_does_not_move_the_run(run, tmp_path):
+def test_new_data_that_the_steps_so_far_would_leave_untrained_is_refused(run, tmp_path):
+    def resume(**settings):
+        trainer = build(tmp_path, examples(seed=5), ignore_data_skip=True, **settings)
+        return trainer.train(str(run[0] / "checkpoint-7")).global_step
+
+    with pytest.raises(StateError, match="only 1 of the new data's 4 steps .* Set max_steps=11"):
+        resume()
+    assert resume(max_steps=11) == 11
+
+
+def test_a_checkpoint_that_is_saved_after_the_run_holds_its_position(tmp_path):
+    trainer = build(tmp_path, max_steps=3)
+    trainer.train()
+    trainer._save_checkpoint(trainer.model, None)
+    assert (
+        json.loads((tmp_path / "checkpoint-3/batchspec_state.json").read_text())["sampler"]["next_step"] == 3
+    )
+    assert len(list(trainer.get_train_dataloader())) == 4
+
+
+@pytest.mark.parametrize(
+    "loading", [{}, {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}]
+)
+def test_a_look_at_the_batches_does_not_move_the_run(run, tmp_path, loading):
     class Looks(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, train_dataloader, **others):
             next(iter(train_dataloader))
 
-    trainer = build(tmp_path, parts={"callbacks": [Looks()]})
+    trainer = build(tmp_path, parts={"callbacks": [Looks()]}, **loading)
     next(iter(trainer.get_train_dataloader()))
     trainer.train()
     torch.testing.assert_close(trainer.model.state_dict(), run[1], atol=0, rtol=0)

@@ -88,7 +88,9 @@ def refusals_of_a_split_stream(folder):
         train.use_packing(make("Trainer", folder, own, max_steps=1), 16)
     with pytest.raises(InputError) as in_a_loop:
         next(iter(fast.Feed(own, fast.StreamSampler(16, 2, rank=rank, world_size=2), fast.SFTCollator(0))))
-    return [str(in_a_trainer.value), str(in_a_loop.value)]
+    with pytest.raises(InputError) as of_a_data_set:
+        train.use_packing(make("Trainer", folder, examples(seed=rank)), 16)
+    return [str(refusal.value) for refusal in (in_a_trainer, in_a_loop, of_a_data_set)]
 
 
 def epochs_of_random_runs():
@@ -182,7 +184,7 @@ def test_a_packed_stream_resumes_on_another_number_of_ranks(results, folder, tmp
 
 
 def test_a_stream_that_is_split_by_node_is_refused(results):
-    assert ["Do not split it by node" in message for message in results["split"]] == [True, True]
+    assert ["Do not split it by node" in message for message in results["split"]] == [True] * 3
 
 
 @needs_newest

@@ -4,6 +4,7 @@ import datasets
 import peft
 import pytest
 import torch
+import transformers
 import trl
 
 from batchspec import train
@@ -195,6 +196,17 @@ def test_a_large_cut_must_be_chosen(tmp_path):
 def test_refusals(tmp_path, fields, error, words):
     with pytest.raises(error, match=words):
         build(train, tmp_path, **fields)
+
+
+def test_a_collator_that_the_user_passed_is_judged(tmp_path):
+    masking = transformers.DataCollatorForLanguageModeling(byte_tokenizer(mask_token="<mask>"))
+    with pytest.raises(OptionError, match="mlm=True"):
+        build(train, tmp_path, parts={"data_collator": masking})
+
+
+def test_a_source_may_be_a_number(tmp_path):
+    trainer = build(train, tmp_path, [chat | {"source": 0} for chat in CHATS])
+    assert set(trainer.train_dataset["source"]) == {"0"}
 
 
 def test_a_trl_that_prepares_data_otherwise_is_refused(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Packed trees in a trainer have the loss and the gradient of their flat documents."""
 
 import copy
+import dataclasses
 import tempfile
 
 import datasets
@@ -181,6 +182,11 @@ def test_our_sft_trainer_trains_every_thought_of_a_chat_once(tmp_path):
     settings = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "num_train_epochs": 1}
     config = trl.SFTConfig(tmp_path, packing=True, max_length=128, assistant_only_loss=True, **settings)
     chats = datasets.Dataset.from_list([{"messages": turns}])
+    unpacked = dataclasses.replace(config, packing=False)
+    [notice] = warnings_of(
+        lambda: train.SFTTrainer(llama(), unpacked, None, chats, processing_class=tokenizer)
+    )
+    assert "With packing=True, what they share is computed once" in notice
     trainer = train.SFTTrainer(llama(), config, train_dataset=chats, processing_class=tokenizer)
     seen, flat = recording(trainer), fast.SFTCollator(0)(data.tokenize(chats, tokenizer).to_pylist())
     assert trainer.train().training_loss == pytest.approx(llama()(**flat).loss.item(), rel=1e-5)

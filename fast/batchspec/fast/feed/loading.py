@@ -1,6 +1,7 @@
 """Making batches ahead of training, and bringing them to its device."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from batchspec.fast.collation.collator import Collator, as_store
@@ -52,12 +53,17 @@ class WorkerLoader:
         loading: Mapping[str, object],
     ) -> None:
         batch_sampler = fetching_ahead(store, batch_sampler)
-        self._loader = make_loader(store, batch_sampler=batch_sampler, collate_fn=collator, **loading)
-        self._device = device
+        self._make = partial(make_loader, store, batch_sampler=batch_sampler, collate_fn=collator, **loading)
+        self._idle, self._device = [self._make()], device
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in read_for(self._device, self._loader):
-            yield batch if self._device is None else move_batch(batch, self._device)
+        """Loops that overlap each get a ``DataLoader``, since persistent workers would serve both from one queue."""
+        loader = self._idle.pop() if self._idle else self._make()
+        try:
+            for batch in read_for(self._device, loader):
+                yield batch if self._device is None else move_batch(batch, self._device)
+        finally:
+            self._idle = [loader]
 
 
 class DeviceLoader:

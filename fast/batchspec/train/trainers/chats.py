@@ -60,7 +60,9 @@ def _tokenize_batch(batch: Any, indices: list[int], convert: RecordTokenizer, ve
         table = _with_labels(convert(of_source, first))
         first += len(of_source)
         if SOURCE in (batch.column_names if is_table else batch):
-            table = table.append_column(SOURCE, pa.array([source and str(source)] * len(table), pa.string()))
+            table = table.append_column(
+                SOURCE, pa.array([None if source is None else str(source)] * len(table), pa.string())
+            )
         tables.append(table)
     return pa.concat_tables(tables) if is_table else pa.concat_tables(tables).to_pydict()
 

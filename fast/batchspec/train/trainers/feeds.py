@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
-from accelerate.utils import gather_object
-
 from batchspec.fast import (
     Feed,
     MixedSampler,
@@ -15,7 +13,6 @@ from batchspec.fast import (
     VisionSFTCollator,
 )
 from batchspec.fast.datasets.windows import is_datasets_stream
-from batchspec.fast.feed.feed import ranks_disagree
 from batchspec.fast.feed.sampled import trees_or_store
 from batchspec.fast.feed.screening import ScreenedStore, refuse_overlong_examples, screen_store
 from batchspec.fast.feed.streamed import ScreenedStream
@@ -43,7 +40,7 @@ from batchspec.train.trainers.mixtures import (
 )
 from batchspec.train.trainers.overrides.setup import loading_options
 from batchspec.train.trainers.screening import screen_images
-from batchspec.train.trainers.takeover import Takeover, global_batch_size, sharding_of
+from batchspec.train.trainers.takeover import Takeover, global_batch_size, refuse_unequal_ranks, sharding_of
 
 
 class BuiltFeed(NamedTuple):
@@ -150,13 +147,11 @@ class FeedBuilder:
         )
         examples: Any = without_spent_masks(trainer, trainer.train_dataset)
         foreseen = Ledger()
-        if is_datasets_stream(
-            examples
-        ):  # It can start again, so its first step shows its faults at the call.
+        if is_datasets_stream(examples):
+            # It can start again, so its first step shows its faults at the call.
             trial = Feed(ScreenedStream(examples, self.untrainable), sampler, self.collator)
             next(trial.uncounted_steps())
-            if any(state != trial.state_dict() for state in gather_object([trial.state_dict()])):
-                raise ranks_disagree()
+            refuse_unequal_ranks(trainer, trial)
             foreseen = trial.ledger
         else:
             examples = JudgedStream(examples, column_judge(trainer, self.collator))

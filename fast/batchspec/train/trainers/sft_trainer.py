@@ -23,7 +23,7 @@ from batchspec.train.trainers.columns import (
 )
 from batchspec.train.trainers.overrides.attaching import attach
 from batchspec.train.trainers.settings import APPLIED_BY_OUR_TRAINER
-from batchspec.train.trainers.takeover import Takeover, is_stock
+from batchspec.train.trainers.takeover import Takeover
 from batchspec.train.trainers.use_collator import set_up_collator
 from batchspec.train.trainers.use_packing import use_packing
 from batchspec.train.upstream.trl import OpenPreparation
@@ -66,7 +66,8 @@ class SFTTrainer(OpenPreparation, trl.SFTTrainer):  # type: ignore[misc]
             super().__init__(model, args, *arguments, **options)
         with _set_aside(self.args, APPLIED_BY_OUR_TRAINER) as configured:
             ours.setdefault("eval_packing", configured["eval_packing"])
-            self._take_over(configured, ours)
+            has_own_collator = options.get("data_collator", next(iter(arguments), None)) is not None
+            self._take_over(configured, ours, has_own_collator)
 
     def prepare_dataset(self, dataset: Any, processor: Any, args: Any, formatting: Any, name: str) -> Any:
         if formatting is None and holds_chats(dataset):
@@ -81,7 +82,9 @@ class SFTTrainer(OpenPreparation, trl.SFTTrainer):  # type: ignore[misc]
         with _set_aside(args, {"max_length": None}):
             return super().prepare_dataset(dataset, processor, args, formatting, name)
 
-    def _take_over(self, configured: Mapping[str, Any], options: dict[str, Any]) -> None:
+    def _take_over(
+        self, configured: Mapping[str, Any], options: dict[str, Any], has_own_collator: bool
+    ) -> None:
         max_length, columns = configured["max_length"], columns_of(self.train_dataset)
         packs = configured["packing"] and "seq_lengths" not in columns
         collator: SFTCollator | VisionSFTCollator
@@ -94,7 +97,7 @@ class SFTTrainer(OpenPreparation, trl.SFTTrainer):  # type: ignore[misc]
             )
         else:
             collator = VisionSFTCollator(self.processing_class, assistant_only_loss=self._answers_only)
-        if is_stock(type(self.data_collator)):
+        if not has_own_collator:
             self.data_collator = (
                 collator  # The calls then compare no batches with those of a collator that is gone.
             )
@@ -125,9 +128,19 @@ class SFTTrainer(OpenPreparation, trl.SFTTrainer):  # type: ignore[misc]
             # The default is one object, and a 1024 that the user wrote is another.
             is_chosen = max_length is not type(self.args).max_length or mode != "keep_start"
             screened = self._screen(collator, options.get("untrainable", "drop"), is_chosen)
+        if self._repeats_prefixes():
+            takeover.notice(
+                "The template gives some chats a document for each answer, and each is computed whole. With "
+                "packing=True, what they share is computed once."
+            )
         setup = set_up_collator(takeover, collator, options["eval_packing"], options.get("attention", "auto"))
         setup.screened = screened
         attach(takeover, setup)
+
+    def _repeats_prefixes(self) -> bool:
+        if is_stream(self.train_dataset) or "prefix_group" not in columns_of(self.train_dataset):
+            return False
+        return len(self.train_dataset.unique("prefix_group")) < len(self.train_dataset)
 
     def _screen(self, collator: SFTCollator, untrainable: Policy, is_chosen: bool) -> Ledger:
         """As TRL does, leave out the examples that the cut leaves with no target. Returns their counts."""

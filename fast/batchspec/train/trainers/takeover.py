@@ -7,8 +7,10 @@ noted if the model trains the same without it. Nothing touches the trainer until
 import warnings
 from typing import Any, NamedTuple, TypeVar
 
+from accelerate.utils import gather_object
 from transformers import Trainer
 
+from batchspec.fast.feed.feed import Feed, ranks_disagree
 from batchspec.spec import BatchSpecWarning, OptionError
 from batchspec.spec.options.checks import check_flag
 from batchspec.train.upstream.accelerate import check_accelerate
@@ -59,6 +61,14 @@ def global_batch_size(trainer: Trainer) -> int:
     return int(
         args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks_of(trainer).world_size
     )
+
+
+def refuse_unequal_ranks(trainer: Trainer, feed: Feed) -> None:
+    """Every rank calls it. Each takes its share of the same steps, so all need the same data and position."""
+    if trainer.args.world_size > 1:
+        own = feed.state_dict()
+        if any(state != own for state in gather_object([own])):
+            raise ranks_disagree()
 
 
 def is_a(trainer: object, *names: str) -> bool:

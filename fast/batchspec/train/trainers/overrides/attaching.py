@@ -8,7 +8,7 @@ from batchspec.train.trainers.overrides.checkpoints import CheckpointOverrides
 from batchspec.train.trainers.overrides.evaluation import EvaluationOverrides
 from batchspec.train.trainers.overrides.loss import applies_weights_itself
 from batchspec.train.trainers.overrides.setup import Setup
-from batchspec.train.trainers.takeover import Takeover
+from batchspec.train.trainers.takeover import Takeover, refuse_unequal_ranks
 
 
 class Overrides(CheckpointOverrides, EvaluationOverrides, BatchOverrides):
@@ -19,6 +19,8 @@ def attach(takeover: Takeover, setup: Setup) -> None:
     """Warn of what the call has noted, and give the trainer what it has decided."""
     trainer: Any = takeover.trainer
     kind = type(trainer)
+    if setup.feed is not None:
+        refuse_unequal_ranks(trainer, setup.feed)
     takeover.warn()
     if trainer.args.world_size > 1:
         pause_at_exit()

@@ -15,7 +15,7 @@ from batchspec.spec.sampler import skipped_past_the_end, steps_spanned
 from batchspec.spec.shapes import Batch, Example
 from batchspec.train.trainers.columns import JudgedStream, column_judge, is_stream
 from batchspec.train.trainers.overrides.setup import TakenOver, loading_options
-from batchspec.train.trainers.takeover import ranks_of
+from batchspec.train.trainers.takeover import ranks_of, refuse_unequal_ranks
 from batchspec.train.upstream.accelerate import onto_device, share_of_stream
 
 # What a feed is built from. A later change to one of these would be ignored.
@@ -83,9 +83,10 @@ class BatchOverrides(TakenOver):
         return values | {"data_collator": self.data_collator, "train_dataset": self.train_dataset}
 
     def get_train_dataloader(self) -> "FeedLoader | DataLoader[Batch]":
-        if self.batchspec_feed is not None:
+        feed = self.batchspec_feed if self.is_in_train else self.batchspec_setup.feed
+        if feed is not None:
             self._refuse_later_changes()
-            return FeedLoader(self.batchspec_feed)
+            return FeedLoader(feed)
         # Left at None, accelerate would send one rank's batches of a stream to the others in slices.
         if is_stream(self.train_dataset) and self.args.accelerator_config.dispatch_batches is None:
             return self._stream_loader()
@@ -135,6 +136,8 @@ class BatchOverrides(TakenOver):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], *arguments: object, **options: object
     ) -> Any:
-        if isinstance(epoch_iterator, _FeedIterator):
+        samples = super().get_batch_samples(epoch_iterator, *arguments, **options)
+        if isinstance(epoch_iterator, _FeedIterator) and epoch_iterator.feed is not self.batchspec_running:
             self.batchspec_running = epoch_iterator.feed
-        return super().get_batch_samples(epoch_iterator, *arguments, **options)
+            refuse_unequal_ranks(self, epoch_iterator.feed)  # Of a stream, each epoch's first step tells.
+        return samples

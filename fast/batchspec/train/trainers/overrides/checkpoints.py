@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -46,7 +47,7 @@ class CheckpointOverrides(TakenOver):
         try:
             return super().train(resume_from_checkpoint, *arguments, **options)
         finally:
-            self.batchspec_feed = self.batchspec_setup.feed
+            self.is_in_train = False  # The trainer leaves it on after an error.
 
     def start_of_training(self, epoch: int, skipped_batches: int) -> tuple[int, int]:
         feed = self.batchspec_feed
@@ -96,11 +97,28 @@ class CheckpointOverrides(TakenOver):
             )
         if self.args.ignore_data_skip:
             if feed is not None:
+                self._refuse_unreached_data(feed, folder, progress["global_step"])
                 _pass_over_position(feed, progress["global_step"])
         elif (folder / FILE).exists():
             self._load_position(folder)
         elif feed is not None:
             _infer_position(feed, folder, progress)
+
+    def _refuse_unreached_data(self, feed: Feed, folder: Path, global_step: int) -> None:
+        """The steps so far count against the run's epochs, which may then end before new data is through."""
+        saved = (_read_json(folder / FILE) or {}).get("run", {})
+        if self.args.max_steps > 0 or all(
+            saved.get(name) == fact for name, fact in self._facts_of_examples.items()
+        ):
+            return
+        left = max(0, math.ceil(self.args.num_train_epochs * len(feed)) - global_step)
+        if left < len(feed):
+            raise StateError(
+                f"the {global_step:,} steps of {folder} count against num_train_epochs, so only {left:,} of the new "
+                f"data's {len(feed):,} steps would be trained. Set max_steps={global_step + len(feed)}, or load the "
+                "weights into a new run that does not resume.",
+                "STEP-4",
+            )
 
     def _load_position(self, folder: Path) -> None:
         state, feed = _read_json(folder / FILE), self.batchspec_feed
