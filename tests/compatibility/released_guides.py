@@ -11,7 +11,8 @@ from typing import NamedTuple
 from tests.helpers import ROOT
 
 _FRAMEWORKS = ("lightning", "torchtitan")  # tests/frameworks runs these pages, in an environment of its own.
-_GUIDES = [page for page in sorted(ROOT.glob("docs/guides/*.md")) if page.stem not in _FRAMEWORKS]
+_PAGES = [*sorted(ROOT.glob("docs/guides/*.md")), *sorted(ROOT.glob("docs/reference/*.md"))]
+_GUIDES = [page for page in _PAGES if page.stem not in _FRAMEWORKS]
 TODAY = [ROOT / "README.md", *_GUIDES]
 RELEASED = Path(__file__).parent / "samples" / "guides"
 _BLOCK = re.compile(r'^```(python|sh)(?: title="([^"]+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
