@@ -21,7 +21,8 @@ parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; or G
 parser.add_argument(
     "--lengths", type=Path, help="a folder of JSON histograms, each with 'lengths' and 'counts'"
 )
-parser.add_argument("--pairs", type=Path, help="a file of preference pairs, for the group sharing")
+parser.add_argument("--instructions", type=Path, help="a file of short chats")
+parser.add_argument("--pairs", type=Path, help="a file of preference pairs")
 parser.add_argument(
     "--runs", type=Path, help="tokenized agent runs, with a document for each answer, for trees"
 )

@@ -66,18 +66,13 @@ def documents(lengths, sizes):
     return datasets.Dataset(pa.table({"input_ids": ids, "labels": ids}))
 
 
-def sft(sizes, dataset, model=None, **settings):
+def sft(sizes, dataset, **settings):
     """An SFTTrainer with TRL's defaults, but for gradient checkpointing, which would only scale every figure."""
     gc.collect()
     settings = {"max_length": None, "gradient_checkpointing": False, **COMMON, **settings}
     config = trl.SFTConfig(tempfile.gettempdir(), **settings)
     return quiet(
-        trl.SFTTrainer(
-            model() if model else llama(sizes),
-            config,
-            train_dataset=dataset,
-            processing_class=byte_tokenizer(),
-        )
+        trl.SFTTrainer(llama(sizes), config, train_dataset=dataset, processing_class=byte_tokenizer())
     )
 
 

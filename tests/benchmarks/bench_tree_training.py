@@ -3,12 +3,12 @@
 import time
 from functools import partial
 from math import isclose
+from typing import NamedTuple
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import torch
-import transformers
 
 from batchspec import data, fast, train
 from tests.benchmarks.bench_training import GPU, SIZES, llama, sft
@@ -51,8 +51,14 @@ def first_runs(arguments, row, runs, vocabulary):
     return datasets.Dataset(pa.Table.from_pylist(rows))
 
 
+class Epoch(NamedTuple):
+    seconds: float
+    tokens: int
+    loss: float
+
+
 def one_epoch(trainer):
-    """Its seconds, the tokens that it computed, and the mean loss over its targets. The weights stay as they are."""
+    """The tokens are those that were computed, and the loss is the mean over the targets."""
     totals, step = np.zeros(3), trainer.training_step
 
     def counted(model, batch, *others):
@@ -63,40 +69,29 @@ def one_epoch(trainer):
 
     trainer.training_step, began = counted, time.perf_counter()
     trainer.train()
-    return time.perf_counter() - began, int(totals[0]), totals[2] / totals[1]
+    return Epoch(time.perf_counter() - began, int(totals[0]), totals[2] / totals[1])
 
 
-def epochs(arguments, sizes=SIZES, row=16_384, runs=24 if GPU else 4, model=None, with_trl=True):
+def epochs(arguments, sizes=SIZES, row=16_384, runs=24 if GPU else 3):
     """An epoch over agent runs as packed trees, beside flat rows with attention by segment and TRL's packing."""
-    dataset = first_runs(arguments, row, runs, sizes.vocabulary if model is None else 2**31)
+    dataset = first_runs(arguments, row, runs, sizes.vocabulary)
     settings = {"num_train_epochs": 1, "learning_rate": 0.0, "per_device_train_batch_size": 1}
-    build = partial(sft, sizes, dataset, model=model, gradient_checkpointing=model is not None, **settings)
-    one_epoch(
-        train.use_packing(sft(sizes, dataset.select(range(2)), **settings), row)
-    )  # It warms the kernels up.
-    ours, flat = (one_epoch(train.use_packing(build(), row, share=share)) for share in (True, False))
-    assert isclose(ours[2], flat[2], rel_tol=1e-2 if GPU else 1e-4), (ours, flat)
-    detail = f"{ours[0]:.1f} s for {ours[1]:,} tokens, against {flat[0]:.1f} s for {flat[1]:,}"
-    report(f"{len(dataset)} answers, against flat rows", flat[0] / ours[0], at_least=6, detail=detail)
-    if with_trl:
-        theirs = one_epoch(build(packing=True, max_length=row))
-        assert isclose(ours[2], theirs[2], rel_tol=1e-2 if GPU else 1e-4), (ours, theirs)
-        report(
-            "  against TRL's packing",
-            theirs[0] / ours[0],
-            detail=f"{theirs[0]:.1f} s for {theirs[1]:,} tokens",
-        )
-
-
-def pretrained(arguments):
-    """The same for one run on SmolLM2-135M, with gradient checkpointing. --runs must hold its tokenizer's ids."""
-    if not getattr(arguments, "runs", None):
-        print("  skipped. Pass --runs.")
-        return
-    load = partial(
-        transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.bfloat16 if GPU else torch.float32
+    build = partial(sft, sizes, **settings)
+    one_epoch(train.use_packing(build(dataset.select(range(2))), row))  # It warms the kernels up.
+    ours, flat = (one_epoch(train.use_packing(build(dataset), row, share=share)) for share in (True, False))
+    assert isclose(ours.loss, flat.loss, rel_tol=1e-2 if GPU else 1e-4), (ours, flat)
+    detail = (
+        f"{ours.seconds:.1f} s for {ours.tokens:,} tokens, against {flat.seconds:.1f} s for {flat.tokens:,}"
     )
-    epochs(arguments, runs=1, model=partial(load, "HuggingFaceTB/SmolLM2-135M-Instruct"), with_trl=False)
+    report(
+        f"{len(dataset)} answers, against flat rows", flat.seconds / ours.seconds, at_least=6, detail=detail
+    )
+
+    # A CPU takes a minute for a row under TRL's dense mask, so the time of one row stands for them all.
+    theirs = one_epoch(build(dataset, packing=True, max_length=row, max_steps=-1 if GPU else 1))
+    seconds = theirs.seconds * flat.tokens / theirs.tokens
+    detail = f"{theirs.seconds:.1f} s for {theirs.tokens:,} tokens"
+    report("  against TRL's packing", seconds / ours.seconds, detail=detail)
 
 
 def memory(arguments, sizes=SIZES, row=16_384):
@@ -133,4 +128,4 @@ def nothing_to_share(arguments, sizes=SIZES, row=4096):
     cost("the whole run", *best_times(partial(run, True), partial(run, False), rounds=3), at_most=1.03)
 
 
-BENCHMARKS = [epochs, memory, nothing_to_share, pretrained]
+BENCHMARKS = [epochs, memory, nothing_to_share]

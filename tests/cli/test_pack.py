@@ -165,4 +165,8 @@ def test_demo(cli):
     assert report["equals_reference"]
     assert report["ledger"]["documents_in"] > 1000
     assert report["ledger"]["padding"] < report["padding_unpacked"] / 10
-    assert "equal the reference" in cli("demo", "--max-length", 4096).out
+    assert report["chat"]["tree_tokens"] < 0.7 * report["chat"]["flat_tokens"]
+    shown = cli("demo", "--max-length", 4096).out
+    assert "equal the reference" in shown
+    assert shown.count("<think>") == 3
+    assert shown.count("System: ") == 1

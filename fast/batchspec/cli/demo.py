@@ -5,15 +5,41 @@ import sysconfig
 import time
 import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
 from batchspec.cli import flags
+from batchspec.cli.show import show_view
 from batchspec.cli.terminal import complain, say, show_json, show_table
 from batchspec.spec import InputError
 from batchspec.spec.options.packing import PackingOptions
 
+if TYPE_CHECKING:
+    from batchspec.fast import TokenStore
+
 _BATCH_SIZE = 8
+
+
+class _Exchange(NamedTuple):
+    question: str
+    thought: str
+    answer: str
+
+
+_SYSTEM = "System: You help the customers of a railway. Look up the timetable, and be brief.\n"
+_CHAT = [
+    _Exchange("When is the next train to the coast?", "It is 9:05, and they leave at half past.", "At 9:30."),
+    _Exchange("Can I take my bicycle?", "That train has a luggage car.", "Yes, in the last car."),
+    _Exchange("And when do I arrive?", "9:30 and two hours make 11:30.", "At 11:30."),
+]
+
+
+class _TreeSaving(NamedTuple):
+    """The tokens that a chat costs with a document for each answer, and as a tree."""
+
+    flat_tokens: int
+    tree_tokens: int
 
 
 def docstrings() -> list[bytes]:
@@ -32,10 +58,45 @@ def docstrings() -> list[bytes]:
     return found
 
 
+def _reasoning_chat() -> "TokenStore":
+    """A document for each answer, as under a template that removes the thoughts of earlier turns."""
+    from batchspec.fast import TokenStore
+
+    past, documents = _SYSTEM, []
+    for question, thought, answer in _CHAT:
+        past += f"User: {question}\n"
+        written = f"<think>{thought}</think> {answer}\n"
+        ids, mask = list((past + written).encode()), [0] * len(past) + [1] * len(written)
+        documents.append({"input_ids": ids, "completion_mask": mask, "prefix_group": 0})
+        past += f"{answer}\n"
+    return TokenStore.from_examples(documents)
+
+
+def _tree_saving(chat: "TokenStore") -> _TreeSaving:
+    from batchspec.fast import PackedSampler
+
+    flat_tokens = int(chat.lengths.sum())
+    return _TreeSaving(flat_tokens, PackedSampler(chat.trees(), flat_tokens, 1).ledger.tokens_out)
+
+
+def _show_tree(chat: "TokenStore") -> None:
+    from batchspec.data.jobs.show import view_chats
+
+    say("A reasoning model's template removes earlier thoughts, so each answer has a context of its own.")
+    say("batchspec trains such a chat as a tree. Here a token is a byte.\n")
+    for view in view_chats(chat, range(1), None):
+        show_view(view._replace(title="The tree"), lambda ids: bytes(ids).decode(), whole=True)
+    flat, tree = _tree_saving(chat)
+    say(
+        f"With a record for each answer it costs {flat:,} tokens, and as a tree {tree:,}. The loss is the same."
+    )
+    say("The longer a chat is, the more its tree saves.\n")
+
+
 def demo(max_length: flags.MaxLength = 2048, json: flags.Json = False) -> None:
-    """Pack the standard library's docstrings, one token a byte, and check the rows against the reference."""
+    """Show a chat as a tree, pack the standard library's docstrings, and tell what each saves."""
     PackingOptions(max_length)
-    complain("Packing. The first run also compiles the kernels...")
+    complain("The first run compiles the kernels, which takes some seconds.")
 
     import numpy as np
 
@@ -67,11 +128,13 @@ def demo(max_length: flags.MaxLength = 2048, json: flags.Json = False) -> None:
                 "padding_unpacked": unpacked,
                 "equals_reference": equal,
                 "ledger": ledger.to_dict(),
+                "chat": _tree_saving(_reasoning_chat())._asdict(),
             }
         )
     else:
+        _show_tree(_reasoning_chat())
         say(
-            f"{len(texts):,} docstrings of Python's standard library: {ledger.tokens_in:,} tokens, one a byte.\n"
+            f"Now it packs {len(texts):,} docstrings of Python's library, with {ledger.tokens_in:,} tokens.\n"
         )
         unpacked_fill = ledger.tokens_out / (ledger.tokens_out + unpacked)
         show_table(

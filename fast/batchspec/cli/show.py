@@ -69,7 +69,7 @@ def show(
         if job.reading.tokenizing is not None:
             decode = partial(job.reading.tokenizing.load().decode, clean_up_tokenization_spaces=False)
     for view in views:
-        _show_view(view, decode, whole)
+        show_view(view, decode, whole)
     show_notes(job.notes())
     if not views:
         raise InputError(
@@ -81,7 +81,8 @@ def _as_numbers(ids: list[int]) -> str:
     return " ".join(map(str, ids))
 
 
-def _show_view(view: "View", decode: Callable[[list[int]], str], whole: bool) -> None:
+def show_view(view: "View", decode: Callable[[list[int]], str], whole: bool) -> None:
+    """Print an example, a tree or a row, under a line that counts its tokens."""
     runs = [run for segment in view.segments for run in segment.runs]
     counts = {role: sum(len(run.ids) for run in runs if run.role == role) for role in _LABELS}
     lost = "".join(f", {counts[role]:,} {_LABELS[role]}" for role in ("cut", "dropped") if counts[role])
