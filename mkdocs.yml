@@ -18,6 +18,7 @@ nav:
   - Start:
       - Home: index.md
       - concepts.md
+      - comparison.md
       - guides/choosing.md
   - Guides:
       - guides/chats.md
