@@ -41,10 +41,7 @@ nav:
       - guides/decomposition.md
       - guides/gpu.md
       - guides/chat-layouts.md
-      - guides/files.md
       - guides/scale.md
-      - guides/buckets.md
-      - guides/plans.md
   - Contract:
       - contract/index.md
       - contract/rules.md
@@ -62,6 +59,11 @@ nav:
   - Reference:
       - api.md
       - commands.md
+      - reference/files.md
+      - reference/stores.md
+      - reference/packing-details.md
+      - reference/audits.md
+      - reference/adapters.md
       - trainer-settings.md
       - architectures.md
       - benchmarks.md

@@ -144,7 +144,7 @@ def _commands() -> str:
         parts.append(table([parameter for parameter in command.params if parameter not in shared]))
         reading = shared or reading
     return "\n\n".join(
-        [*parts, "## Reading", "See [Files](guides/files.md) for the formats.", table(reading)]
+        [*parts, "## Reading", "See [Files](reference/files.md) for the formats.", table(reading)]
     )
 
 
