@@ -22,6 +22,7 @@ nav:
       - guides/choosing.md
   - Guides:
       - guides/chats.md
+      - guides/reasoning.md
       - guides/preferences.md
       - guides/rl.md
       - guides/images.md
@@ -40,7 +41,6 @@ nav:
       - guides/sharing.md
       - guides/decomposition.md
       - guides/gpu.md
-      - guides/chat-layouts.md
       - guides/scale.md
   - Contract:
       - contract/index.md
@@ -65,6 +65,8 @@ nav:
       - reference/audits.md
       - reference/adapters.md
       - trainer-settings.md
+      - reference/chat-layouts.md
+      - reference/model-limits.md
       - architectures.md
       - benchmarks.md
       - conformance-results.md
