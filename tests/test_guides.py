@@ -36,6 +36,7 @@ def reader(tmp_path, monkeypatch):
         for n in range(1, 50)
     ]
     write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages} for messages in chats])
+    llama().save_pretrained("my-reasoning-model")
     tokenizer_for("qwen3").save_pretrained("my-reasoning-model")
     turns = [
         own | {"reasoning_content": "Hm"} if at % 2 else own
