@@ -104,6 +104,12 @@ def test_stored_rows_and_their_manifest_open(name):
     assert name.endswith(".parquet") or datasets.load_from_disk(SAMPLES / name).to_dict() == rows
 
 
+def test_a_tokenized_store_opens():
+    store = data.read(SAMPLES / "store-1")
+    assert list(store) == list(data.read(SAMPLES / "documents.jsonl"))
+    assert store.origin(3)[:3] == ("documents.jsonl", "line", 4)
+
+
 def test_stored_known_failures_open():
     report = conformance.check(FAULTS["loses the margin"][1], known_failures=SAMPLES / "known-1.json")
     assert report.ok

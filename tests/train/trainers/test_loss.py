@@ -162,3 +162,11 @@ def test_metrics_and_predictions_see_each_example_once_and_in_order(tmp_path, ki
 def test_predictions_stay_within_the_bound(tmp_path):
     trainer = train.use_packing(make("Trainer", tmp_path), 8, overlong="cut")
     assert trainer.predict(datasets.Dataset.from_list(HELD_OUT)).predictions.shape[:2] == (7, 8)
+
+
+def test_accelerate_does_not_divide_by_the_accumulation_again(tmp_path):
+    trainer = make(
+        "Trainer", tmp_path, max_steps=1, per_device_train_batch_size=4, gradient_accumulation_steps=2
+    )
+    trainer.accelerator.gradient_accumulation_steps = 2  # As transformers 5.5 leaves it.
+    assert train.use_packing(trainer, 32).accelerator.gradient_accumulation_steps == 1

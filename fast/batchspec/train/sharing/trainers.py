@@ -33,10 +33,11 @@ ModelOrTrainer = TypeVar("ModelOrTrainer", bound=torch.nn.Module | Trainer)
 
 
 def use_sharing(model_or_trainer: ModelOrTrainer) -> ModelOrTrainer:
-    """Make a model compute no padding, and each distinct prefix of a batch once. Returns its argument.
+    """Make a model skip a batch's padding, and compute each distinct prefix once. Returns its argument.
 
-    The model takes the same padded batches, and gives the same results at their real tokens. ``generate`` and the
-    saved model stay as they were. It is checked now, and again on another kind of device or in another precision.
+    The model takes the same padded batches, and gives the same results at their real tokens. A batch that cannot be
+    shared, such as one with a video, is computed whole, with a warning. ``generate`` and the saved model stay as they
+    were. It is checked now, and again on another kind of device or in another precision.
 
     Args:
         model_or_trainer: A causal transformers model with any head, or a wrapper of one such as PEFT's. Or a trainer,

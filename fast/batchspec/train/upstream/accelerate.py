@@ -1,4 +1,4 @@
-"""What batchspec uses of accelerate's loaders."""
+"""What batchspec uses of accelerate."""
 
 from collections.abc import Iterable
 
@@ -13,6 +13,12 @@ def check_accelerate() -> None:
     ACCELERATE.check(
         "accelerate.data_loader:prepare_data_loader", "accelerate.data_loader:IterableDatasetShard"
     )
+
+
+def divide_once(trainer: Trainer) -> None:
+    """The trainer scales the loss for accumulation. transformers 5.5 also asks accelerate to, which does it again."""
+    if not trainer.is_deepspeed_enabled:
+        trainer.accelerator.gradient_accumulation_steps = 1
 
 
 def onto_device(trainer: Trainer, loader: DataLoader[Batch]) -> DataLoader[Batch]:

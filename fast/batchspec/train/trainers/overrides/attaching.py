@@ -9,6 +9,7 @@ from batchspec.train.trainers.overrides.evaluation import EvaluationOverrides
 from batchspec.train.trainers.overrides.loss import applies_weights_itself
 from batchspec.train.trainers.overrides.setup import Setup
 from batchspec.train.trainers.takeover import Takeover, refuse_unequal_ranks
+from batchspec.train.upstream.accelerate import divide_once
 
 
 class Overrides(CheckpointOverrides, EvaluationOverrides, BatchOverrides):
@@ -22,6 +23,7 @@ def attach(takeover: Takeover, setup: Setup) -> None:
     if setup.feed is not None:
         refuse_unequal_ranks(trainer, setup.feed)
     takeover.warn()
+    divide_once(trainer)
     if trainer.args.world_size > 1:
         pause_at_exit()
     if setup.feed is None:
