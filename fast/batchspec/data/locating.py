@@ -161,9 +161,10 @@ def _open_sources(
     for name, count in counts.items():
         known = Whereabouts(**plan.get("stores", {}).get(name, {"folders": []}))
         if name not in given and not known.folders:
+            inputs = " ".join(f"{source}=INPUT" for source in counts)
             raise InputError(
-                f"the checkpoint does not say where source {name!r} lies. Give its data too: as {name}=INPUT in the "
-                "command, or as data in Python."
+                f"the checkpoint does not say where source {name!r} lies. Give the run's data too: as {inputs} in the "
+                "command, with --tokenizer for files of text, or as data in Python."
             )
         try:
             store = _as_store(given.get(name, known.folders), reading)

@@ -43,7 +43,7 @@ def commands_in(folder, engine):
     source, broken, out = folder / "in.jsonl", folder / "broken.jsonl", folder / engine
     commands = {
         "killed": ["pack", source, "--max-length", 64, "--shard-tokens", 999, "--output", out / "killed"],
-        "text": ["pack", broken, "--max-length", 16, "--window", 40, "--skip-bad-rows"],
+        "text": ["pack", broken, "--max-length", 16, "--overlong", "cut", "--window", 40, "--skip-bad-rows"],
         "store": ["tokenize", broken, "--shard-size", 4000, "--skip-bad-rows", "--output", out / "store"],
         "joining": ["stats", "in.jsonl", "--max-length", 16],
     }
@@ -74,7 +74,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_ray(folder):
     """What each command printed. They share a cluster, since starting one takes long."""
-    packing = ["pack", "--max-length", "16", "--engine", "ray", "--output"]
+    packing = ["pack", "--max-length", "16", "--overlong", "cut", "--engine", "ray", "--output"]
     failing = {
         "bad row": ["decompose", folder / "null.jsonl", "--engine", "ray"],
         "unseen": [*packing, folder / "refused", folder / "private" / "unseen.jsonl"],

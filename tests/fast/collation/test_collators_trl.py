@@ -19,7 +19,9 @@ def assert_equal(ours, theirs):
 def test_sft(case):
     examples, options = case
     examples = [
-        example for example in examples if example["input_ids"] and 0 not in example.get("seq_lengths", ())
+        {key: value for key, value in example.items() if key not in options["extra_columns"]}
+        for example in examples
+        if example["input_ids"] and 0 not in example.get("seq_lengths", ())
     ]
     options = {key: options[key] for key in ("pad_token_id", "padding_free", "pad_to_multiple_of")}
     if examples:

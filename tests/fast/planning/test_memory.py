@@ -7,7 +7,7 @@ import pytest
 
 from batchspec import fast, reference
 from batchspec.fast.core.rows import read_rows
-from batchspec.fast.planning.strategies import Corpus, by_window
+from batchspec.fast.planning.strategies import Workload, by_window
 from batchspec.spec import OptionError
 
 LIMIT = 2**26
@@ -32,7 +32,7 @@ def test_tight_reserves_little_more_than_bfd(max_length, window):
 def test_windows_may_have_more_pieces_than_documents():
     lengths = np.array([9, 0, 1, 30, 4, 4, 17])
     rows = by_window(
-        Corpus(lengths, 2, None),
+        Workload(lengths, 2, None),
         lambda part: read_rows(reference.plan_packing(lengths[part], 4, strategy="bfd_split")),
     )
     assert rows == reference.plan_packing(lengths, 4, strategy="bfd_split", window=2).rows()

@@ -32,7 +32,7 @@ def test_dropping_equals_a_run_without_them(tmp_path, kind, untrainable, eval_pa
     )
     options = {"overlong": "drop", "untrainable": untrainable, "eval_packing": eval_packing}
     notices = warnings_of(lambda: train.use_packing(trainer, 16, **options))
-    training, evaluation = (notice for notice in notices if notice.startswith("PACK-18"))
+    evaluation, training = sorted(notice for notice in notices if notice.startswith("PACK-18"))
     assert "dropped 2 of 17 documents" in training
     assert "2 of 9 examples, with 57 tokens" in evaluation
 

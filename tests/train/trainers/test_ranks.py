@@ -67,6 +67,15 @@ def two_epochs(folder, rows, checkpoint=None):
     return trainer.model.state_dict()
 
 
+def shared_after_an_evaluation(folder):
+    """The weights of both ranks."""
+    parts = {"data_collator": fast.SFTCollator(0)}
+    trainer = make("Trainer", folder, parts=parts, max_steps=1, per_device_train_batch_size=2)
+    train.use_sharing(trainer).evaluate()
+    trainer.train()
+    return accelerate.utils.gather_object([trainer.model.state_dict()])
+
+
 def counted_by_the_feed():
     store, rank = fast.TokenStore.from_examples(examples()), torch.distributed.get_rank()
     sampler = fast.PackedSampler(store.lengths, 16, 8, rank=rank, world_size=2, micro_batches=2)
@@ -174,6 +183,10 @@ def test_packed_trees_equal_their_flat_documents(results, kind):
     assert_close(results[f"trees {kind}"], flat_step(llama(), WEIGHTED_FOREST))
 
 
+def test_the_ranks_train_together_after_an_evaluation(results):
+    assert_close(*results["after an evaluation"])
+
+
 def test_an_epoch_trains_each_target_once(results):
     assert results["epochs"]
 
@@ -207,6 +220,7 @@ if __name__ == "__main__":
         found[f"trees {name}"] = tree_step(llama(), WEIGHTED_FOREST, name, size=1)[0]
         found[f"short {name}"] = one_step(name, path, 2, 2, data=ONE_ROW)
     found["epochs"], found["split"] = epochs_of_random_runs(), refusals_of_a_split_stream(path)
+    found["after an evaluation"] = shared_after_an_evaluation(path)
     found["stream"] = streamed_run(Path(path, "stream"), size=1)
     found |= {layout: streamed(path, layout) for layout in ("padding-free", "packed")}
     found["resumed"] = resumed("SFTTrainer", path, "packing")

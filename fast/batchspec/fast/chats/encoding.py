@@ -282,7 +282,8 @@ class Encoder:
             if tuple(everything) in fitting:
                 cut = Cut([everything], [], [])
         for exchange in cut.too_long:
-            notes.add("exchange_too_long", f"{place}, from message {exchange.start + 1}")
+            answers = f"{roles[exchange.start : exchange.stop].count('assistant'):,} of {roles.count('assistant'):,}"
+            notes.add("exchange_too_long", f"{place}, from message {exchange.start + 1} (answers: {answers})")
         if cut.left_out:
             notes.add("turns_cut", f"{place} ({len(cut.left_out):,} of {len(roles):,})", len(cut.left_out))
         examples = [fitting[tuple(numbers)] for numbers in cut.examples]

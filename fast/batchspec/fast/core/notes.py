@@ -22,7 +22,7 @@ KINDS = {
 }
 _REMEDIES = {
     "reasoning_left_out": " To keep it, leave out whole_chats.",
-    "turns_cut": " To keep them, use split, or raise max_length.",
+    "turns_cut": " Under split, these only follow the last answer. To keep others, use split, or raise max_length.",
     "exchange_too_long": " Their answers are not trained on. To keep them, raise max_length.",
 }
 

@@ -19,6 +19,7 @@ from batchspec.train.sharing.rollouts import RolloutHooks, why_order_matters
 from batchspec.train.trainers.guard import prober_of, refuse_selective_checkpointing
 from batchspec.train.trainers.takeover import is_a
 from batchspec.train.upstream import trl
+from batchspec.train.upstream.accelerate import allow_data_parallel
 from batchspec.train.upstream.checks import ACCELERATE, DATASETS
 from batchspec.train.upstream.transformers import check_model_names
 
@@ -168,6 +169,10 @@ def _check_trainer(trainer: Trainer) -> None:
 
 class SharingHooks(Trainer):  # type: ignore[misc]
     """Goes before the trainer's own class."""
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        allow_data_parallel(self)
+        return super().train(*arguments, **options)
 
     def training_step(self, *arguments: Any, **options: Any) -> Tensor:
         self._prove_sharded_models()

@@ -21,6 +21,13 @@ def divide_once(trainer: Trainer) -> None:
         trainer.accelerator.gradient_accumulation_steps = 1
 
 
+def allow_data_parallel(trainer: Trainer) -> None:
+    """Undo the mark of an ``evaluate`` before ``train``, under which the ranks would never average their gradients."""
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    if trainer.args.world_size > 1 and not is_sharded and trainer.model_wrapped is trainer.model:
+        vars(trainer.model).pop("_is_accelerate_prepared", None)
+
+
 def onto_device(trainer: Trainer, loader: DataLoader[Batch]) -> DataLoader[Batch]:
     """As for one process: ``accelerator.prepare`` would shard the batches again, or cut a stream's apart."""
     from accelerate.data_loader import prepare_data_loader

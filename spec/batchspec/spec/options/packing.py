@@ -121,7 +121,8 @@ def check_cut(ledger: Ledger, max_length: int, named: Collection[str], as_flags:
         f"({cut / ledger.tokens_in:.0%}), from {ledger.documents_cut:,} of {ledger.documents_in:,} documents. "
         f"Raise it, or choose: {option('strategy', 'bfd_split')} keeps every token of plain text in several rows, "
         f"{option('overlong', 'drop')} leaves long documents out, {option('overlong', 'cut')} keeps their start, and "
-        f"{option('truncation_mode', 'keep_end')} keeps their end.",
+        f"{option('truncation_mode', 'keep_end')} keeps their end. Chats can also be read with "
+        f"{option('cut_turns', 'split')}, which cuts between turns.",
         "STEP-10",
     )
 

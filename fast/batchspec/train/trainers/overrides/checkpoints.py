@@ -19,6 +19,7 @@ from batchspec.spec.shapes import Indexed, JsonObject
 from batchspec.spec.states import AS_IT_WAS, OtherDataError
 from batchspec.train.trainers.columns import is_stream
 from batchspec.train.trainers.overrides.setup import TakenOver
+from batchspec.train.upstream.accelerate import allow_data_parallel
 
 FILE = "batchspec_state.json"
 FORMAT = 2
@@ -44,6 +45,7 @@ class CheckpointOverrides(TakenOver):
         self.batchspec_feed = copy.copy(self.batchspec_setup.feed)
         if folder and Path(cast(str, folder)).is_dir():
             self._resume(Path(cast(str, folder)))
+        allow_data_parallel(self)
         try:
             return super().train(resume_from_checkpoint, *arguments, **options)
         finally:
