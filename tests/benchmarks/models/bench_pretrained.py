@@ -13,7 +13,7 @@ import torch
 import transformers
 import trl
 
-from batchspec import data, train
+from batchspec import data, fast, train
 from tests.benchmarks.bench_sharing import TokenizedDPO
 from tests.benchmarks.bench_training import COMMON, GPU, quiet
 from tests.benchmarks.tools import report
@@ -32,10 +32,10 @@ def load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
 
 
-def one_step(config_class, batch_size, **settings):
+def one_step(config_class, batch_size, accumulation=10_000, **settings):
     """Settings under which a whole epoch is one optimizer step, so that every way has the same loss."""
     gc.collect()
-    step = {"num_train_epochs": 1, "gradient_accumulation_steps": 10_000}
+    step = {"num_train_epochs": 1, "gradient_accumulation_steps": accumulation}
     return config_class(
         tempfile.gettempdir(), per_device_train_batch_size=batch_size, **COMMON, **step, **settings
     )
@@ -45,6 +45,12 @@ def sft(name, dataset, batch_size, max_length=None, **settings):
     config = one_step(trl.SFTConfig, batch_size, max_length=max_length, **settings)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     return trl.SFTTrainer(load(name), config, train_dataset=dataset, processing_class=tokenizer)
+
+
+def packed(name, dataset, row, share):
+    """batchspec would fill a longer step with empty rows, so the accumulation is the number of rows."""
+    rows = len(fast.PackedSampler(fast.TokenStore.from_arrow(dataset).trees(share), row, 1))
+    return train.use_packing(sft(name, dataset, 1, accumulation=rows), row, share=share)
 
 
 def measure(trainer):
@@ -90,7 +96,7 @@ def instructions(arguments, name=MODEL, count=32 * SCALE, row=2048):
     store = data.read(arguments.instructions, tokenizer=name)
     dataset = with_labels(store[number] for number in range(count))
     compare(
-        lambda: train.use_packing(sft(name, dataset, 1), row),
+        lambda: packed(name, dataset, row, share=False),
         {
             "padded batches of 8": lambda: sft(name, dataset, 8),
             "one example a batch": lambda: sft(name, dataset, 1),
@@ -132,7 +138,7 @@ def agent(arguments, name=MODEL, row=16_384):
     dataset = with_labels(store[number] for number, group in enumerate(groups) if group == median)
     print(f"  {len(dataset)} answers")
     compare(
-        lambda: train.use_packing(sft(name, dataset, 1), row, share=True),
+        lambda: packed(name, dataset, row, share=True),
         {"one answer a batch": lambda: sft(name, dataset, 1)},
     )
 
