@@ -19,7 +19,7 @@ from tests.benchmarks.bench_training import COMMON, GPU, quiet
 from tests.benchmarks.tools import report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SCALE = 16 if GPU else 1
+SCALE = 32 if GPU else 1
 
 
 class Measured(NamedTuple):
@@ -89,7 +89,7 @@ def is_given(arguments, option):
     return bool(getattr(arguments, option, None))
 
 
-def instructions(arguments, name=MODEL, count=32 * SCALE, row=2048):
+def instructions(arguments, name=MODEL, count=16 * SCALE, row=2048):
     """Fine-tuning on the first short chats of --instructions."""
     if not is_given(arguments, "instructions"):
         return
@@ -105,7 +105,7 @@ def instructions(arguments, name=MODEL, count=32 * SCALE, row=2048):
     )
 
 
-def preferences(arguments, name=MODEL, count=8 * SCALE, max_length=512):
+def preferences(arguments, name=MODEL, count=4 * SCALE, max_length=512):
     """DPO on the first pairs of --pairs whose prompt leaves room for an answer."""
     if not is_given(arguments, "pairs"):
         return
