@@ -35,7 +35,7 @@ def load(name):
 def one_step(config_class, batch_size, accumulation=10_000, **settings):
     """Settings under which a whole epoch is one optimizer step, so that every way has the same loss."""
     gc.collect()
-    step = {"num_train_epochs": 1, "gradient_accumulation_steps": accumulation}
+    step = {"num_train_epochs": 1, "logging_steps": 1, "gradient_accumulation_steps": accumulation}
     return config_class(
         tempfile.gettempdir(), per_device_train_batch_size=batch_size, **COMMON, **step, **settings
     )
@@ -60,7 +60,9 @@ def measure(trainer):
     embedding.register_forward_hook(lambda module, inputs, output: sizes.append(inputs[0].numel()))
     began = time.perf_counter()
     loss = quiet(trainer).train().training_loss
-    return Measured(time.perf_counter() - began, sum(sizes), loss)
+    seconds = time.perf_counter() - began
+    # DPO's first loss is log 2 whatever the model computes, so the chosen answers' loss stands for it.
+    return Measured(seconds, sum(sizes), -trainer.state.log_history[0].get("logps/chosen", -loss))
 
 
 def compare(ours, peers):
@@ -74,11 +76,12 @@ def compare(ours, peers):
         assert isclose(our.loss, peer.loss, rel_tol=0.02), (our, peer)
 
 
-def with_labels(examples):
-    rows = []
+def with_labels(examples, name):
+    """Ids that the model lacks, such as the added tokens of another template, are folded into its vocabulary."""
+    rows, vocabulary = [], transformers.AutoConfig.from_pretrained(name).vocab_size
     for example in examples:
         mask = example.get("assistant_masks") or example["completion_mask"]
-        ids = example["input_ids"]
+        ids = [token % vocabulary for token in example["input_ids"]]
         rows.append({"input_ids": ids, "labels": np.where(mask, ids, -100).tolist()})
     return datasets.Dataset.from_list(rows)
 
@@ -94,7 +97,7 @@ def instructions(arguments, name=MODEL, count=16 * SCALE, row=2048):
     if not is_given(arguments, "instructions"):
         return
     store = data.read(arguments.instructions, tokenizer=name)
-    dataset = with_labels(store[number] for number in range(count))
+    dataset = with_labels((store[number] for number in range(count)), name)
     compare(
         lambda: packed(name, dataset, row, share=False),
         {
@@ -135,7 +138,7 @@ def agent(arguments, name=MODEL, row=16_384):
     for group, length in zip(groups, store.lengths):
         sizes[group] += length
     median = sorted(sizes, key=sizes.get)[len(sizes) // 2]
-    dataset = with_labels(store[number] for number, group in enumerate(groups) if group == median)
+    dataset = with_labels((store[number] for number, group in enumerate(groups) if group == median), name)
     print(f"  {len(dataset)} answers")
     compare(
         lambda: packed(name, dataset, row, share=True),
