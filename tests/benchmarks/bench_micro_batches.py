@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchspec import fast
-from tests.benchmarks.tools import best_times, cost, duration, lognormal, report, speedup
+from tests.benchmarks.tools import best_times, duration, report, speedup
 
 RANKS = 8
 LIMITS = (4096, 8192, 16384, 32768)
@@ -155,20 +155,4 @@ def against_verl(arguments, seeds=20):
             print(f"    with its micro-batches, rank after rank: {duration(both_time)}")
 
 
-def growth(arguments):
-    """81,920 sequences in a step, beside a tenth of them."""
-    for world_size, max_tokens in ((1, 4096), (1, 16_384), (8, 16_384)):
-        plans = [
-            partial(
-                fast.plan_micro_batches, lognormal(count, 4096, mu=6.5), max_tokens, world_size=world_size
-            )
-            for count in (81_920, 8192)
-        ]
-        cost(
-            f"{world_size} ranks, {max_tokens:,} tokens: ten times the sequences",
-            *best_times(*plans, rounds=2),
-            12,
-        )
-
-
-BENCHMARKS = [balance, against_verl, growth]
+BENCHMARKS = [balance, against_verl]

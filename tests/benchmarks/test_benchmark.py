@@ -41,4 +41,4 @@ def test_the_benchmarks_of_growth_run_in_miniature(capsys):
     bench_growth.sequences(None, size=16)
     bench_growth.shards(None, size=2)
     bench_growth.steps(None, size=1000)
-    assert capsys.readouterr().out.count("target <= 12") == 22
+    assert capsys.readouterr().out.count("target <= 12") == 28

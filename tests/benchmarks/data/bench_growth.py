@@ -66,14 +66,19 @@ def messages(arguments, size=80_000):
 
 def sequences(arguments, size=8192):
     """plan_micro_batches on ten times the sequences in a step."""
-    for ranks in (1, 8):
 
-        def prepare(count, ranks=ranks):
-            return partial(
-                fast.plan_micro_batches, lognormal(count, 4096), max_tokens=16_384, world_size=ranks
-            )
+    def prepare(count, mu, max_tokens, ranks):
+        return partial(fast.plan_micro_batches, lognormal(count, 4096, mu=mu), max_tokens, world_size=ranks)
 
-        tenfold(f"world_size={ranks}", size, prepare)
+    for mu, max_tokens, ranks in (
+        (5.8, 16_384, 1),
+        (5.8, 16_384, 8),
+        (6.5, 4096, 1),
+        (6.5, 16_384, 1),
+        (6.5, 16_384, 8),
+    ):
+        case = partial(prepare, mu=mu, max_tokens=max_tokens, ranks=ranks)
+        tenfold(f"mu {mu}, {max_tokens:,} tokens, {ranks} ranks", size, case)
 
 
 def shards(arguments, size=200):
