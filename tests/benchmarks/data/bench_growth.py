@@ -18,14 +18,14 @@ MOST = 12
 LEAST_BYTES = 2**22  # Below this, the allocators' own steps are all that shows.
 
 
-def tenfold(name, size, prepare):
+def tenfold(name, size, prepare, rounds=2):
     """`prepare` takes a size, and gives the call to measure."""
     large, small = prepare(10 * size), prepare(size)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         small()
         memory = [max(touched_bytes(call), LEAST_BYTES) for call in (large, small)]
-        cost(f"{name}, from {size:,}: time", *best_times(large, small, rounds=2), at_most=MOST)
+        cost(f"{name}, from {size:,}: time", *best_times(large, small, rounds=rounds), at_most=MOST)
     detail = " against ".join(f"{own / 2**20:,.0f} MiB" for own in memory)
     report(f"{name}, from {size:,}: memory", memory[0] / memory[1], at_most=MOST, detail=detail)
 
@@ -62,6 +62,9 @@ def messages(arguments, size=80_000):
             )
 
         tenfold(name, size, prepare)
+        texts = (start + unit * (length // len(unit)) for length in (10 * size, size))
+        alone = (partial(tokenizer.backend_tokenizer.encode_batch, [text]) for text in texts)
+        cost(f"{name}: the Rust tokenizer's own time", *best_times(*alone, rounds=2))
 
 
 def sequences(arguments, size=8192):
@@ -78,7 +81,7 @@ def sequences(arguments, size=8192):
         (6.5, 16_384, 8),
     ):
         case = partial(prepare, mu=mu, max_tokens=max_tokens, ranks=ranks)
-        tenfold(f"mu {mu}, {max_tokens:,} tokens, {ranks} ranks", size, case)
+        tenfold(f"mu {mu}, {max_tokens:,} tokens, {ranks} ranks", size, case, rounds=9)
 
 
 def shards(arguments, size=200):

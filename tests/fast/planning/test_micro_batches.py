@@ -79,6 +79,12 @@ def test_the_back_ends_agree_on_rollouts(max_tokens, grouped):
         assert facts(fast.plan_micro_batches(**problem)) == facts(reference.plan_micro_batches(**problem))
 
 
+@pytest.mark.parametrize(("lighter", "more"), [(255, 2), (256, 3)])
+def test_a_fit_tries_only_the_256_lightest_partners(backend, lighter, more):
+    """The last five fill two micro-batches, after a trade between those. No 16 can trade, and each is tried first."""
+    assert len(backend.plan_micro_batches([16] * lighter + [10, 8, 7, 6, 3], 17)) == lighter + more
+
+
 def test_the_back_ends_agree_where_lighter_ranks_must_trade_first():
     for seed in range(20):
         lengths = np.random.default_rng(seed).integers(2000, 6000, 30).tolist()

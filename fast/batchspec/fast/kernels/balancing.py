@@ -82,6 +82,8 @@ def next_trade(giving: Ints, taking: Ints, gap: int, last_given: int, last_taken
             new_gap = abs(gap - 2 * moved)
             if new_gap < best_gap and (new_gap, given, taken) > (last_gap, last_given, last_taken):
                 best_gap, best_given, best_taken = new_gap, given, taken
+                if best_gap == gap % 2:  # No trade leaves them closer.
+                    return best_given, best_taken
     return best_given, best_taken
 
 
@@ -166,9 +168,8 @@ def fit(
             if count == MOST_PARTNERS:
                 return False
             partner = lightest[1]
-            if (
-                loads[giver] - loads[partner] < 2
-            ):  # No trade can leave these closer, nor any heavier partner's.
+            # No trade can leave these closer, nor any heavier partner's.
+            if loads[giver] - loads[partner] < 2:
                 return False
             taking = offers[1, : _offers_of(partner, tokens, following, held, offers[1])]
             given, taken = next_trade(giving, taking, loads[giver] - loads[partner], NOTHING, NOTHING)

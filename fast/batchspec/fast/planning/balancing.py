@@ -1,6 +1,7 @@
 """MICRO-6: from the tokens of bundles, heaviest first, to the micro-batch of each."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,25 +36,35 @@ def fit(tokens: Ints, count: int, max_tokens: int) -> Ints | None:
     return owners if fits else None
 
 
-def fewest_turns(tokens: Ints, least: int, world_size: int, max_tokens: int) -> int:
-    """The number of micro-batches on each rank, by bisection."""
-    enough, dealt_before = -(-len(tokens) // world_size), np.cumsum(tokens) - tokens
-    while least < enough:
-        turns = (least + enough) >> 1
+class Fewest(NamedTuple):
+    """The number of micro-batches on each rank, and each bundle's micro-batch if the search has fitted them."""
+
+    turns: int
+    owners: Ints | None = None
+
+
+def fewest_turns(tokens: Ints, least: int, world_size: int, max_tokens: int) -> Fewest:
+    """The lower bound if that is enough, and otherwise what bisection finds."""
+    enough, dealt_before = Fewest(-(-len(tokens) // world_size)), np.cumsum(tokens) - tokens
+    if least < enough.turns and (owners := fit(tokens, least * world_size, max_tokens)) is not None:
+        return Fewest(least, owners)
+    while least < enough.turns:
+        turns = (least + enough.turns) >> 1
         # A bundle goes to a micro-batch that holds the mean at most, so this bound spares most fits.
-        surely_fits = (dealt_before // (turns * world_size) <= max_tokens - tokens).all()
-        if not surely_fits and fit(tokens, turns * world_size, max_tokens) is None:
-            least = turns + 1
+        if (dealt_before // (turns * world_size) <= max_tokens - tokens).all():
+            enough = Fewest(turns)
+        elif (owners := fit(tokens, turns * world_size, max_tokens)) is not None:
+            enough = Fewest(turns, owners)
         else:
-            enough = turns
+            least = turns + 1
     return enough
 
 
-def place(tokens: Ints, turns: int, world_size: int, max_tokens: int) -> Ints:
-    """Each bundle's micro-batch in the plan, when every rank has `turns` of them."""
-    count = turns * world_size
-    owners = fit(tokens, count, max_tokens)
-    assert owners is not None  # The search has tried this count, or each bundle is alone.
+def place(tokens: Ints, fewest: Fewest, world_size: int, max_tokens: int) -> Ints:
+    """Each bundle's micro-batch in the plan. Bundles that the search has fitted were not halved since."""
+    turns, count = fewest.turns, fewest.turns * world_size
+    owners = fit(tokens, count, max_tokens) if fewest.owners is None else fewest.owners
+    assert owners is not None  # This count surely fits, or each bundle is alone.
     loads = totals(owners, tokens, count)
     heaviest_first = np.argsort(-loads, kind="stable")
     by_rank = heaviest_first[np.argsort(deal(loads[heaviest_first], world_size, turns), kind="stable")]

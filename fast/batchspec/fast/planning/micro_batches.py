@@ -16,6 +16,7 @@ from batchspec.fast.kernels import Ints
 from batchspec.fast.kernels.trees import APART
 from batchspec.fast.planning.balancing import deal, fewest_turns, place, totals
 from batchspec.fast.planning.bundles import divide_trees
+from batchspec.fast.planning.placing import stable_order
 from batchspec.spec import InputError, Ledger, faults
 from batchspec.spec.options.checks import as_integer, as_python
 from batchspec.spec.options.micro_batches import MicroBatchOptions
@@ -107,14 +108,14 @@ def plan_micro_batches(
 
     least = -(-int(checked.sum() - links.clip(0).sum()) // (max_tokens * world_size))
     bundles = _Bundles(checked, order, links, max_tokens)
-    turns = fewest_turns(bundles.tokens[bundles.heaviest_first()], least, world_size, max_tokens)
-    count = turns * world_size
+    fewest = fewest_turns(bundles.tokens[bundles.heaviest_first()], least, world_size, max_tokens)
+    count = fewest.turns * world_size
     bundles.halve_until(min(count, len(checked)))
 
     by_leader = np.zeros_like(checked)
     if count:
         ordered = bundles.heaviest_first()
-        by_leader[ordered] = place(bundles.tokens[ordered], turns, world_size, max_tokens)
+        by_leader[ordered] = place(bundles.tokens[ordered], fewest, world_size, max_tokens)
     micro_batches = by_leader[bundles.leaders]
     documents = np.lexsort((bundles.leaders, micro_batches))
     offsets = offsets_of(np.bincount(micro_batches, minlength=count))
@@ -143,7 +144,7 @@ class _Bundles:
         np.add.at(self.tokens, leaders[parts], self._lengths[places] - self._links[places].clip(0))
 
     def heaviest_first(self) -> Ints:
-        return np.argsort(-self.tokens, kind="stable")[: np.count_nonzero(self.tokens)]
+        return stable_order(self.tokens.max(initial=0) - self.tokens)[: np.count_nonzero(self.tokens)]
 
     def halve_until(self, count: int) -> None:
         for _ in range(count - np.count_nonzero(self.tokens)):

@@ -114,6 +114,8 @@ def arrange(
         return []
     max_tokens, world_size = options.max_tokens, options.world_size
     low, high = least_each, math.ceil(Fraction(len(bundles), world_size))
+    if low < high and fit(bundles, low * world_size, max_tokens) is not None:
+        high = low
     while low < high:
         middle = (low + high) // 2
         if fit(bundles, middle * world_size, max_tokens) is None:
