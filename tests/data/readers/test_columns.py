@@ -144,5 +144,4 @@ def test_zstd_with_a_long_window(tmp_path):
         [(31 - 10) << 3]
     )  # A window of 2^31, as --long=31 writes to a pipe.
     (tmp_path / "a.jsonl.zst").write_bytes(header + (len(row) << 3 | 1).to_bytes(3, "little") + row)
-    with pytest.raises(InputError, match="zstd -d --long=31"):
-        data.read(tmp_path)
+    assert list(data.read(tmp_path)) == [{"input_ids": [1]}]

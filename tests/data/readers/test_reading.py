@@ -162,7 +162,7 @@ def test_a_cut_or_changed_compressed_file(tmp_path):
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
         ("a.md", b"some text\n", "format of .* is unknown. If it is plain text, name it .txt"),
         ("a.jsonl.zip", b"PK\x03\x04", "Unpack it first"),
-        ("a.csv.gz", gzip.compress(b"0,5,a,in.jsonl,1\n"), r"lists the documents of .*a\.npy"),
+        ("a.csv.gz", gzip.compress(b"0,5,a,in.jsonl,1\n", mtime=0), r"lists the documents of .*a\.npy"),
         ("a.jsonl", b'[{"speaker": "a", "text": "b"}]\n' * 2, "line 1: .* --rename OLD=role"),
         ("a.bin", b"\1\0", "a.idx is missing"),
     ],

@@ -1,17 +1,13 @@
 """Reading text files as UTF-8, whatever their compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
 import json
-import lzma
-import re
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import pyarrow as pa
 
@@ -21,23 +17,15 @@ from batchspec.data.readers.source import FileSource
 _CHUNK_BYTES = 2**23
 _FIRST_CHUNK_BYTES = 2**16  # Telling a file's format and shape reads only this much.
 _UTF8 = ("utf-8", "utf-8-sig")
-_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": lambda file: pa.input_stream(
-        file, "zstd"
-    ),  # The second is pzstd's.
-    rb"\x04\x22\x4d\x18": lambda file: pa.input_stream(file, "lz4"),
-}
-"""The library's call for a file that begins in this way. Names are not asked: a pipe has none."""
 
 
 def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
-    for magic, unpack in _UNPACKERS.items():
-        if re.match(magic, file.peek(10)):
-            return io.BufferedReader(unpack(file))
-    return file
+    """The file itself, unless it is compressed. xopen tells that by its ending, or else by its content."""
+    from xopen import xopen
+
+    if file.name.lower().endswith(".lz4"):  # xopen has no lz4.
+        return io.BufferedReader(pa.input_stream(file, "lz4"))
+    return cast(io.BufferedReader, xopen(file, "rb", threads=0))
 
 
 def _encoding(stream: io.BufferedReader) -> str:
@@ -48,7 +36,7 @@ def _encoding(stream: io.BufferedReader) -> str:
 def is_plain(path: Path) -> bool:
     """Whether the file is uncompressed UTF-8."""
     with path.open("rb") as file:
-        return not any(re.match(magic, file.peek(10)) for magic in _UNPACKERS) and _encoding(file) in _UTF8
+        return _unpacked(file) is file and _encoding(file) in _UTF8
 
 
 def read_chunks(source: FileSource) -> Generator[tuple[bytes, int]]:
@@ -67,7 +55,10 @@ def read_chunks(source: FileSource) -> Generator[tuple[bytes, int]]:
         size = _FIRST_CHUNK_BYTES
         while True:
             size = min(size, (source.stop or sys.maxsize) - done)
-            chunk = stream.read(size) if text is None else text.read(size).encode()
+            try:
+                chunk = stream.read(size) if text is None else text.read(size).encode()
+            except Exception as error:  # Each decompressor has errors of its own.
+                raise OSError(error) from error
             if not chunk:
                 return
             before, done, size = done, file.tell(), _CHUNK_BYTES

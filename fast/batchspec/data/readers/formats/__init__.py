@@ -1,7 +1,6 @@
 """The file formats. Each module turns a source into blocks of rows, and some can split one into parts."""
 
 import importlib
-import lzma
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -22,13 +21,9 @@ def reading(name: str) -> Iterator[None]:
     """Turn a library's complaint about a file into an error that names the file."""
     try:
         yield
-    except (pa.ArrowException, OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+    except (pa.ArrowException, OSError, EOFError, zlib.error, UnicodeError) as error:
         way_out = "If the file is cut short or damaged, copy or write it again."
-        if "too much memory for decoding" in str(error):
-            way_out = (
-                "It was compressed with a long window. Unpack it with zstd -d --long=31, or pipe that in."
-            )
-        elif isinstance(error, PermissionError):
+        if isinstance(error, PermissionError):
             way_out = "Check its permissions."
         raise InputError(f"{name} cannot be read: {str(error).strip().rstrip('.')}. {way_out}") from None
 
