@@ -44,6 +44,23 @@ def test_an_answer_that_is_switched_off_is_no_target(name, flag):
         assert (target.removeprefix("<think>\n\n</think>").strip(), notices) == ("Good<|im_end|>", [])
 
 
+def part(text, **flag):
+    return {"type": "text", "text": text, **flag}
+
+
+@pytest.mark.parametrize("flag", FLAGS, ids=str)
+def test_parts_and_calls_that_are_all_switched_off_are_no_targets(flag):
+    made = {"name": "move", "arguments": {"steps": 3}, **flag}
+    messages = [
+        *chat([part("Hi", weight=0)], [part("Ba", **flag), part("d", **flag)], "Again"),
+        answer(None, tool_calls=[made]),
+        result("Fine"),
+        answer([part("Go", weight=1), part("od", weight=None)]),
+    ]
+    [example], _ = tokenized([{"messages": messages}], QWEN)
+    assert targets(example, QWEN) == ["Good<|im_end|>"]
+
+
 def test_flags_count_when_every_token_is_a_target_even_late_in_the_data(tmp_path):
     flagged = {
         "messages": [
@@ -64,6 +81,11 @@ def test_flags_count_when_every_token_is_a_target_even_late_in_the_data(tmp_path
 PICTURE = {"type": "image_url", "image_url": {"url": "a.png"}}
 BROKEN = [
     ("qwen2_5", after_hi(answer(loss_weight=0.5)), "loss_weight 0.5. Use 0 or 1"),
+    ("qwen2_5", after_hi(answer([part("Down", weight=-1)])), "a part of a message has the weight -1"),
+    ("qwen2_5", after_hi(answer([part("A", weight=0), part("B")])), "only some parts"),
+    ("qwen2_5", after_hi(answer([part("A", train=False), "B"])), "only some parts"),
+    ("qwen2_5", after_hi(answer("A", tool_calls=[{"name": "move", "weight": 0}])), "only some parts"),
+    ("qwen2_5", after_hi(answer([part("A", mask=[0])])), "a part of a message has 'mask'"),
     ("qwen2_5", after_hi(answer(mask=1)), "'mask', which seems to say what to train on"),
     ("qwen2_5", after_hi(answer(train_detail=[{"train": False}])), "'train_detail'"),
     (

@@ -252,6 +252,7 @@ def saved_tokenizer(tmp_path_factory):
         ({"messages": spelled(ASKED, "author")}, {"messages": ASKED}),
         ({"query": "How far?", "better_answer": "A mile", "worse_answer": "Worse"}, PAIR),
         ({"url": "a", "title": "A tale", "body": "Once upon a time"}, {"text": "Once upon a time"}),
+        ({"raw_content": "Once upon a time"}, {"text": "Once upon a time"}),
         ({"id": "1", "contents": "Once upon a time"}, {"text": "Once upon a time"}),
     ],
 )
@@ -272,6 +273,7 @@ def test_the_command_line_in_the_error_reads_the_file_rightly(cli, tmp_path, sav
     ("row", "advice"),
     [
         ({"question": "How far?"}, "OLD=NEW"),
+        ({"message_text": "How far?"}, "OLD=NEW"),
         ({"question_text": "How far?", "id": 1}, "OLD=NEW"),
         ({"frage": "Wie weit?", "antwort": "Eine Meile"}, "OLD=NEW"),
         ({"query": "How far?", "choices": ["A mile", "A yard"], "gold": 0}, "OLD=NEW"),
@@ -323,3 +325,12 @@ def test_a_label_that_is_a_class_gets_a_hint_that_works():
         data.tokenize(rows, QWEN)
     wanted, _ = tokenized([{"messages": ASKED}] * 3, QWEN)
     assert tokenized(rows, QWEN, rename={"Label": "class"}) == (wanted, ["Columns left out: 'Label'."])
+
+
+def test_an_answer_that_is_a_number_gets_a_hint_that_works():
+    row = {"question": "How far?", "answer": 0, "targets": "A mile"}
+    with pytest.raises(InputError, match="'targets'\\) holds that text, pass --rename OLD=output"):
+        data.tokenize([row], QWEN)
+    documents, notices = tokenized([row], QWEN, rename={"targets": "output"})
+    assert documents == tokenized([{"messages": ASKED}], QWEN)[0]
+    assert notices == ["Columns left out: 'answer'."]

@@ -28,12 +28,14 @@ class MessageContent:
     Attributes:
         parts: Its text, and what is neither text nor one of the others. That keeps its type.
         results: The tools' messages that it holds.
+        written: Its parts of text, reasoning and calls, as the file has them.
     """
 
     parts: list[JsonObject] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Any] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+    written: list[JsonObject] = field(default_factory=list)
 
 
 def read_content(content: Any, role: str) -> MessageContent:
@@ -52,6 +54,8 @@ def read_content(content: Any, role: str) -> MessageContent:
             raise BadRow(
                 f"a message of the {role} has a part of the type {name!r}, which only an answer may have"
             )
+        if kind in ("text", "reasoning", "call"):
+            read.written.append(part)
         if kind == "call":
             read.calls.append(first_of(part, (name, "value")) or part)
         elif kind == "result":

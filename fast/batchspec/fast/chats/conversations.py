@@ -9,9 +9,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
+from batchspec.fast.chats.flags import IS_TARGET
 from batchspec.fast.chats.limits import check_renderings
 from batchspec.fast.chats.marks import END_THINK, REASONING, THINK, Lost, Message, Span, locate, stands_in
-from batchspec.fast.chats.messages import IS_TARGET, text_of
+from batchspec.fast.chats.messages import text_of
 from batchspec.fast.chats.targets import Answer, as_marked, find_answers, last_tag
 from batchspec.fast.chats.templates import Template
 from batchspec.fast.core.records import BadRow

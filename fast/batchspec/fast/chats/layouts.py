@@ -87,7 +87,10 @@ class Row:
     def text(self, *keys: str) -> str:
         value = self.take(*keys)
         if value is not None and not isinstance(value, str):
-            raise BadRow(f"its {self.find(*keys)!r} is {type(value).__name__}, not text")
+            raise BadRow(
+                f"its {self.find(*keys)!r} is {type(value).__name__}, not text. If another of its keys "
+                f"({', '.join(map(repr, self.record))}) holds that text, pass --rename OLD={keys[0]}"
+            )
         return value or ""
 
     def messages(self, *keys: str) -> list[Message]:
@@ -198,7 +201,8 @@ def _layout_of(row: Row) -> RecordLayout:
     present = [repr(key) if key in filled else f"a null {key!r}" for key in row.record]
     raise UnknownLayout(
         f"it has no known layout (it has: {', '.join(present) or 'nothing'}). Give it 'text'; 'messages'; "
-        "'prompt' with 'completion'; 'instruction' with 'output'; or 'chosen' with 'rejected'"
+        "'prompt' with 'completion'; 'instruction' with 'output'; or 'chosen' with 'rejected'. If it has "
+        "them under other names, pass --rename OLD=NEW"
     )
 
 

@@ -1,19 +1,15 @@
 """One form for a message, however a file spells it."""
 
-import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from batchspec.fast.chats.contents import read_content
+from batchspec.fast.chats.flags import FLAGS, IS_TARGET, with_flags_read
 from batchspec.fast.chats.marks import REASONING, Message
 from batchspec.fast.chats.tools import read_call
 from batchspec.fast.core.records import BadRow, decoded, first_of, renamed
 from batchspec.spec.shapes import JsonObject
-
-IS_TARGET = "batchspec_is_target"
-"""A message's key. It is False where the file says not to train on it, and True where it asks to train on a message
-that is no answer."""
 
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 """The keys under which a record or a message holds what is not text."""
@@ -34,11 +30,7 @@ _EXCHANGE = {
 }
 """The keys of an object that holds a question and its answer, and no role."""
 
-_WEIGHTS = ("weight", "loss_weight", "loss_scale")
-_SWITCHES = ("loss", "loss_mask", "step_loss_mask", "train", "training", "trainable")
-_OPPOSITE_SWITCHES = ("masked",)
-_BESIDE = {"name", "tool_call_id", *REASONING, *_WEIGHTS, *_SWITCHES}
-_LIKE_A_FLAG = re.compile(r"mask|weight|(^|_)(loss|train|learn)|^(ignore|skip)$")
+_BESIDE = {"name", "tool_call_id", *REASONING, *FLAGS}
 
 INSIDE_MESSAGES = ("role", "content", "tool_calls", "reasoning_content", "loss", *ROLES)
 """The new names of a ``rename`` that apply to the keys and the roles of messages."""
@@ -161,12 +153,19 @@ def _read_message(given: JsonObject, name: str, rename: Mapping[str, str]) -> It
         calls, content = content, None
     role = rename.get(role, role)
     role = _ROLE_NAMES.get(role.lower(), role)
-    message = _with_flags_read(message, role)
+    for key in message:
+        if str(key).lower() in MEDIA and message[key]:
+            raise BadRow(
+                f"a message has {key!r}. Give pictures as parts of its content, to a vision collator"
+            )
     calls = decoded(calls or None, "tool call") or []
-    calls = calls if isinstance(calls, list) else [calls]
+    calls = [decoded(call, "tool call") for call in (calls if isinstance(calls, list) else [calls])]
+    listed_calls = [call for call in calls if isinstance(call, dict)]
 
+    written: list[JsonObject] = [{}] if content and isinstance(content, str) else []
     if content is not None and not isinstance(content, str):
         read = read_content(content, role)
+        written = read.written
         for result in read.results:
             yield from _read_message(result, name, {})
         if read.results and not (read.parts or read.calls):
@@ -176,6 +175,7 @@ def _read_message(given: JsonObject, name: str, rename: Mapping[str, str]) -> It
         calls, content = read.calls + calls, read.parts or None
         if len(read.parts) == 1 and read.parts[0]["type"] == "text":
             content = read.parts[0]["text"]
+    message = with_flags_read(message, written + listed_calls, role)
     if calls:
         message["tool_calls"] = list(map(read_call, calls))
     elif content is None and (role == "user" or (role == "assistant" and IS_TARGET not in message)):
@@ -184,30 +184,3 @@ def _read_message(given: JsonObject, name: str, rename: Mapping[str, str]) -> It
         )
         raise BadRow(f"a message of the {role} has a null content and no tool call, which would {harm}")
     yield {"role": role, "content": content or "", **message}
-
-
-def _with_flags_read(fields: JsonObject, role: str) -> JsonObject:
-    """CHAT-1: a message's other fields, with `IS_TARGET` in place of those that say whether to train on it."""
-    kept: JsonObject = {}
-    for key, value in fields.items():
-        name = str(key).lower()
-        if name in MEDIA and value:
-            raise BadRow(
-                f"a message has {key!r}. Give pictures as parts of its content, to a vision collator"
-            )
-        if name not in (*_WEIGHTS, *_SWITCHES, *_OPPOSITE_SWITCHES):
-            if _LIKE_A_FLAG.search(name) and not isinstance(value, str | dict):
-                raise BadRow(
-                    f"a message has {key!r}, which seems to say what to train on, but is not applied. Write "
-                    "'weight': 0 on the answers that are no targets, and remove it"
-                )
-            kept[key] = value
-        elif value not in (0, 1):
-            raise BadRow(
-                f"a message has the {key} {reprlib.repr(value)}. Use 0 or 1, and example_weight to scale a row"
-            )
-        elif bool(value) == (name in _OPPOSITE_SWITCHES):
-            kept[IS_TARGET] = False
-        elif role != "assistant" and name not in _WEIGHTS:  # A weight of 1 asks for nothing.
-            kept.setdefault(IS_TARGET, True)
-    return kept
