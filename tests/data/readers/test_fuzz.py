@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from batchspec import data
 from batchspec.data.readers import text
 from batchspec.data.readers.formats import read_blocks
-from batchspec.data.readers.formats.jsonl import _LineBlock, too_deep
+from batchspec.data.readers.formats.jsonl import _LineBlock, passed_limit
+from batchspec.data.readers.limits import TOO_DEEP
 from batchspec.data.readers.source import FileSource
 from batchspec.spec import InputError
 from tests.data import files
@@ -115,7 +116,8 @@ def test_a_bin_of_the_wrong_size(folder, change):
 
 @given(st.integers(60, 70), st.text('[]{}"\\a'))
 def test_nesting_is_measured_outside_strings(depth, inner):
-    assert too_deep(("[" * depth + json.dumps(inner * 9) + "]" * depth).encode()) == (depth > 64)
+    limit = passed_limit(("[" * depth + json.dumps(inner * 9) + "]" * depth).encode())
+    assert limit == (TOO_DEEP if depth > 64 else None)
 
 
 @settings(max_examples=settings.default.max_examples * 3)

@@ -136,6 +136,18 @@ def test_a_cut_file_is_an_error_even_when_skipping(tmp_path, name):
             data.read(path, skip_bad_rows=True)
 
 
+@pytest.mark.parametrize(("name", "around"), [("a.jsonl", "{}"), ("a.json", "[\n{}]")])
+def test_the_limit_on_strings_lists_and_objects(tmp_path, name, around):
+    def read(lists):
+        record = '{"input_ids": [1], "note": "[[{", "other": [' + ",".join(["[0.5]"] * lists) + "]}"
+        (tmp_path / name).write_text(around.format(record))
+        return data.read(tmp_path / name, columns=[])
+
+    assert len(read(2**20 - 7)) == 1
+    with pytest.raises(InputError, match=f"{name}, line .: it has more than the limit of 1,048,576"):
+        read(2**20 - 6)
+
+
 def test_a_cut_or_changed_compressed_file(tmp_path):
     rows = files.jsonl({"input_ids": ids} for ids in numbered([50] * 2000)).encode()
     changed = bytearray(gzip.compress(rows))

@@ -1,11 +1,18 @@
 """Past a limit there is a refusal, and below it the work grows as the text does. Work is counted, and not timed."""
 
+import copy
+from functools import cache
+from unittest import mock
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Regex, normalizers, pre_tokenizers, processors
+from transformers import AutoTokenizer
 
 from batchspec import data
-from batchspec.fast.chats import encoding, limits, tokenizers
+from batchspec.fast.chats import encoding, limits, long_texts, tokenizers
 from batchspec.fast.chats.cutting import cut_conversation
 from batchspec.fast.chats.templates import Template
 from batchspec.spec import InputError
@@ -45,6 +52,7 @@ def test_long_texts_are_tokenized_apart_and_alike(monkeypatch):
     wanted = tokenized(rows, QWEN)
     monkeypatch.setattr(tokenizers, "_CHARACTERS_AT_ONCE", 400)
     monkeypatch.setattr(tokenizers, "_MOST_PAIRS", 200)
+    monkeypatch.setattr(long_texts, "_CHARACTERS", 300)
     assert tokenized(rows, QWEN) == wanted
 
 
@@ -107,3 +115,63 @@ def test_what_leaves_no_room_for_an_exchange_is_named(tmp_path, beside, what):
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat(*"QA" * 100)} | beside])
     with pytest.raises(InputError, match=f"a.jsonl, line 1: with its {what}, .* max_length=300. Raise"):
         data.read(path, tokenizer=QWEN, cut_turns="split", max_length=300)
+
+
+@cache
+def real_tokenizer(name):
+    if name == "one start and end token":
+        backend = copy.deepcopy(real_tokenizer("distilbert/distilgpt2"))
+        backend.post_processor = processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 1), ("</s>", 2)])
+    elif name == "digits by threes":  # Where a word ends then depends on where its number began.
+        backend = copy.deepcopy(real_tokenizer("distilbert/distilgpt2"))
+        threes = pre_tokenizers.Split(Regex(r"\d{1,3}"), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([threes, backend.pre_tokenizer])
+    elif name == "a space before each text":
+        backend = copy.deepcopy(real_tokenizer("distilbert/distilgpt2"))
+        backend.normalizer = normalizers.Prepend(" ")
+    else:
+        backend = AutoTokenizer.from_pretrained(name).backend_tokenizer
+    return backend
+
+
+TOKENIZERS = [
+    *("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    *("one start and end token", "digits by threes", "a space before each text"),
+]
+WORDS = [
+    "so",
+    " on",
+    " ",
+    "\n",
+    "1",
+    "1234",
+    "'s",
+    "é",
+    "🙂",
+    "漢字",
+    "...",
+    "<|endoftext|>",
+    "antidisestablish",
+]
+
+
+def by_stretches(backend, text):
+    with mock.patch.multiple(long_texts, _CHARACTERS=120, _OVERLAP=4):
+        return long_texts.encode_by_stretches(backend.encode, text)
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@given(runs=st.lists(st.tuples(st.sampled_from(WORDS), st.sampled_from([1, 1, 2, 7, 50])), min_size=20))
+def test_stretches_give_the_tokens_of_the_whole_text_or_none(name, runs):
+    backend, text = real_tokenizer(name), "".join(word * count for word, count in runs)
+    if (stretched := by_stretches(backend, text)) is not None:
+        whole = backend.encode(text)
+        assert stretched[0].tolist() == whole.ids
+        real = np.array(whole.sequence_ids) == 0
+        assert stretched[1][real].tolist() == np.array(whole.offsets)[real].tolist()
+
+
+@pytest.mark.parametrize("name", TOKENIZERS[:4])
+def test_a_text_of_words_is_tokenized_by_stretches(name):
+    backend, text = real_tokenizer(name), "It's 1234567 miles, and so on.\n" * 100
+    assert by_stretches(backend, text)[0].tolist() == backend.encode(text).ids

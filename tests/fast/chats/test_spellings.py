@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchspec import data
-from batchspec.fast.chats.layouts import LAYOUTS
+from batchspec.fast.chats.spellings.layouts import LAYOUTS
 from batchspec.spec import InputError
 from tests.fast.chats.stock import call, chat, result, targets, tokenized, tokenizer_for, tool
 from tests.helpers import write_jsonl
@@ -210,6 +210,7 @@ def test_reasoning_calls_and_results_as_parts(name):
         ({"conversation": [{"input": "Hi", "output": None}]}, "has a question, but no"),
         ({"contents": [{"role": "user", "parts": [{"text": None}]}]}, "has a null text"),
         ({"input": "", "output": "A whole book"}, "no question"),
+        ({"prompt": None, "chosen": " Yo", "rejected": " No"}, "its 'prompt' is null"),
         (side_by_side(chat("A", "B", "C", "D")) | {"label": [0, 1]}, "seems to say what to train on"),
         ({"messages": [{"role": "tool", "parameters": {}, "observation": {}}]}, "Write a call as"),
         ({"role": "user", "text": "Hi"}, "it is one message"),

@@ -9,8 +9,8 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 
 from batchspec.data.readers.shapes import keys_of
-from batchspec.fast.chats.layouts import KEYS, ParsedRecord
-from batchspec.fast.chats.messages import ROLES, has_speaker, is_message
+from batchspec.fast.chats.spellings.layouts import KEYS, ParsedRecord
+from batchspec.fast.chats.spellings.messages import ROLES, has_speaker, is_message
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.spec import InputError
 

@@ -23,10 +23,10 @@ from batchspec.data.readers.shapes import (
     named_as_mask,
 )
 from batchspec.fast.chats.encoding import EncodedText, Encoder, Tokenizing
-from batchspec.fast.chats.layouts import KEYS, ParsedRecord, Row, UnknownLayout, read_example
 from batchspec.fast.chats.limits import characters_in
-from batchspec.fast.chats.messages import INSIDE_MESSAGES, MEDIA, is_message
 from batchspec.fast.chats.rendering import RenderedRecord
+from batchspec.fast.chats.spellings.layouts import KEYS, ParsedRecord, Row, UnknownLayout, read_example
+from batchspec.fast.chats.spellings.messages import INSIDE_MESSAGES, MEDIA, is_message
 from batchspec.fast.core.arrow import from_numpy, list_array, numpy_type
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.fast.core.notes import DIVIDED, Notes

@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from batchspec.fast.chats.flags import IS_TARGET
-from batchspec.fast.chats.limits import check_renderings
+from batchspec.fast.chats.limits import check_renderings, check_text_size
 from batchspec.fast.chats.marks import END_THINK, REASONING, THINK, Lost, Message, Span, locate, stands_in
-from batchspec.fast.chats.messages import text_of
+from batchspec.fast.chats.spellings.flags import IS_TARGET
+from batchspec.fast.chats.spellings.messages import text_of
 from batchspec.fast.chats.targets import Answer, as_marked, find_answers, last_tag
 from batchspec.fast.chats.templates import Template
 from batchspec.fast.core.records import BadRow
@@ -262,6 +262,7 @@ class Conversation:
     def _survey(self, count: int, first: int) -> _Survey:
         template, messages, frame = self._template, self._messages[:count], self._template.frame
         text, marked = template.marked_text(messages, self._tools)
+        check_text_size(len(text))
         _, spans, lost = locate(
             messages, text, lambda own: template.text(own, False, self._tools), template.tags, first
         )

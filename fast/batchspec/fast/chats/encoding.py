@@ -12,11 +12,11 @@ import numpy as np
 
 from batchspec.fast.chats.conversations import Rendering
 from batchspec.fast.chats.cutting import CUT_TURNS, Cut, CutTurns, NoRoom, cut_conversation, find_exchanges
-from batchspec.fast.chats.layouts import ParsedRecord
 from batchspec.fast.chats.limits import characters_in, check_text_size
 from batchspec.fast.chats.marks import Message
-from batchspec.fast.chats.messages import say
 from batchspec.fast.chats.rendering import ChatRenderer, RenderedRecord
+from batchspec.fast.chats.spellings.layouts import ParsedRecord
+from batchspec.fast.chats.spellings.messages import say
 from batchspec.fast.chats.tokenizers import BatchTokenizer, Encoded, load_tokenizer
 from batchspec.fast.core.notes import Notes
 from batchspec.fast.core.records import BadRow

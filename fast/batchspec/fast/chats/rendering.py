@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from batchspec.fast.chats.conversations import Conversation, Rendering, reasoning_of
-from batchspec.fast.chats.flags import IS_TARGET
-from batchspec.fast.chats.layouts import ParsedRecord
 from batchspec.fast.chats.marks import END_THINK, REASONING, THINK, Message
-from batchspec.fast.chats.messages import ROLES, say, text_of
+from batchspec.fast.chats.spellings.flags import IS_TARGET
+from batchspec.fast.chats.spellings.layouts import ParsedRecord
+from batchspec.fast.chats.spellings.messages import ROLES, say, text_of
 from batchspec.fast.chats.targets import ANSWER, QUESTION
 from batchspec.fast.chats.templates import Template
 from batchspec.fast.chats.tokenizers import BREAK

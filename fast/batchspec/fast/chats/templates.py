@@ -9,9 +9,9 @@ from functools import cached_property
 from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
-from batchspec.fast.chats.flags import IS_TARGET
 from batchspec.fast.chats.marks import END_THINK, TAG, THINK, Message, tags_in
-from batchspec.fast.chats.messages import say
+from batchspec.fast.chats.spellings.flags import IS_TARGET
+from batchspec.fast.chats.spellings.messages import say
 from batchspec.fast.chats.targets import ANSWER, CALL, QUESTION, RESULT, Frame, learn_frame
 from batchspec.fast.core.records import BadRow
 from batchspec.spec.errors import require

@@ -5,7 +5,6 @@ import os
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain
 from operator import itemgetter
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from batchspec.fast.chats.long_texts import encode_by_stretches
 from batchspec.fast.kernels import Array
 from batchspec.spec import OptionError
 from batchspec.spec.errors import require
@@ -26,7 +26,7 @@ BREAK = "qzjxspelledxjzq"
 """CHAT-4: stands inside a token that is to be spelled out. It is made of letters, which every template passes on."""
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
-_CHARACTERS_AT_ONCE = 2**20
+_CHARACTERS_AT_ONCE = 2**19
 _MOST_PAIRS = 2**15
 _ONE_LONG_TEXT = Lock()
 
@@ -105,7 +105,9 @@ class BatchTokenizer:
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             return [Encoded(_as_ids(self._tokenizer(text)["input_ids"])) for text in texts]
         backend = self._backend(self.splits_special_tokens)
-        return [Encoded(ids) for ids, _ in _encode(backend.encode_batch_fast, texts, with_offsets=False)]
+        return [
+            Encoded(ids) for ids, _ in _encode(backend, texts, add_special_tokens=True, with_offsets=False)
+        ]
 
     def encode_chats(self, texts: Sequence[Sequence[str]], with_offsets: bool) -> list[Encoded]:
         """Rendered chats, each in one chunk or in those of `chunks_of`. Equal chunks are encoded once."""
@@ -114,8 +116,7 @@ class BatchTokenizer:
         if hasattr(self._tokenizer, "backend_tokenizer"):
             spells = any(BREAK in chunk for chunk in distinct)
             backend = self.spelling.backend_tokenizer if spells else self._backend(False)
-            encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
-            encoded = _encode(partial(encode, add_special_tokens=False), distinct, with_offsets)
+            encoded = _encode(backend, distinct, add_special_tokens=False, with_offsets=with_offsets)
             for chunk, each in zip(distinct, encoded):
                 ids[chunk], offsets[chunk] = each
         elif with_offsets and texts:
@@ -179,14 +180,21 @@ class BatchTokenizer:
 
 
 def _encode(
-    encode: Callable[[list[str]], list[Any]], texts: list[str], with_offsets: bool
+    backend: Any, texts: list[str], *, add_special_tokens: bool, with_offsets: bool
 ) -> Iterator[tuple[Array, TokenPlaces]]:
-    """The tokenizer's memory is many times its text, so it is given little at once, and long texts one by one."""
+    """The tokenizer's memory is many times its text, so it is given little at once."""
+    with_places = partial(backend.encode_batch, add_special_tokens=add_special_tokens)
+    encode = with_places if with_offsets else partial(backend.encode_batch_fast, **with_places.keywords)
     reached, first = list(accumulate(map(len, texts), initial=0)), 0
     while first < len(texts):
         last = bisect_right(reached, reached[first] + _CHARACTERS_AT_ONCE) - 1
-        with _ONE_LONG_TEXT if last == first else nullcontext():
-            encoded = [_kept(each, with_offsets) for each in encode(texts[first : max(last, first + 1)])]
+        if last > first:
+            encoded = [_kept(each, with_offsets) for each in encode(texts[first:last])]
+        elif stretched := encode_by_stretches(lambda text: with_places([text])[0], texts[first]):
+            encoded = [stretched]
+        else:
+            with _ONE_LONG_TEXT:
+                encoded = [_kept(encode([texts[first]])[0], with_offsets)]
         yield from encoded
         first += len(encoded)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from batchspec.fast.chats.layouts import KEYS
+from batchspec.fast.chats.spellings.layouts import KEYS
 from batchspec.fast.collation.composer import Draft, Judge
 from batchspec.fast.collation.preference import PreferenceComposer
 from batchspec.fast.collation.render import renderer_of

@@ -11,10 +11,10 @@ import numpy as np
 
 from batchspec.fast.chats.conversations import Rendering
 from batchspec.fast.chats.encoding import common_length, mark_targets
-from batchspec.fast.chats.layouts import ParsedRecord, Row, read_example
 from batchspec.fast.chats.marks import Message
-from batchspec.fast.chats.messages import text_of
 from batchspec.fast.chats.rendering import ChatRenderer, RenderedRecord
+from batchspec.fast.chats.spellings.layouts import ParsedRecord, Row, read_example
+from batchspec.fast.chats.spellings.messages import text_of
 from batchspec.fast.chats.tokenizers import BREAK, BatchTokenizer
 from batchspec.fast.core.notes import Notes
 from batchspec.fast.core.records import BadRow

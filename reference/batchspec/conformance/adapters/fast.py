@@ -12,7 +12,7 @@ from batchspec.conformance.adapters.backend import Backend
 from batchspec.conformance.adapters.tables import describe_document, jinja_of, table_tokenizer
 from batchspec.fast.chats.cutting import CutTurns, NoRoom
 from batchspec.fast.chats.encoding import Encoder, Tokenizing
-from batchspec.fast.chats.layouts import Row, read_example
+from batchspec.fast.chats.spellings.layouts import Row, read_example
 from batchspec.fast.core import randomness
 from batchspec.fast.core.notes import Notes
 from batchspec.fast.core.records import BadRow

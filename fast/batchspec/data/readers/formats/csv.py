@@ -4,7 +4,6 @@ The header tells the separator. ``csv.Sniffer`` does not serve: it fails on a ta
 """
 
 import csv
-import io
 import re
 from collections.abc import Collection, Iterator
 from itertools import chain
@@ -37,9 +36,9 @@ class _Lines:
             if text is None:
                 raise self.fault(self.number + 1, f"{TOO_LONG}. Split or remove that row")
             self.size += size
-            for line in io.StringIO(text.decode(errors="surrogateescape"), newline=""):
-                self.number, self.last = self.number + 1, line
-                yield line
+            for line in text.splitlines(keepends=True):
+                self.number, self.last = self.number + 1, line.decode(errors="surrogateescape")
+                yield self.last
 
 
 def _separator(header: str, name: str) -> str:

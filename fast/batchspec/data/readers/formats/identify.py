@@ -10,7 +10,7 @@ from batchspec.data.readers.formats import reading
 from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.text import read_chunks
 from batchspec.data.readers.tokens.layouts import TOKEN_ENDINGS, TOKEN_MAGIC
-from batchspec.fast.chats.messages import has_speaker, is_message
+from batchspec.fast.chats.spellings.messages import has_speaker, is_message
 from batchspec.spec import InputError
 
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"MMIDIDX": "megatron"}

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from batchspec.data.readers.blocks import Block, EntryBlock
-from batchspec.data.readers.formats.jsonl import DECODER, as_record, too_deep
+from batchspec.data.readers.formats.jsonl import DECODER, as_record, passed_limit
 from batchspec.data.readers.limits import MAX_ROW_BYTES, TOO_DEEP, TOO_LONG
 from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.text import read_chunks
@@ -37,6 +37,8 @@ class _Cursor:
         parts, wanted = [self.text[self.at :]], len(self.text) - self.at
         if wanted > MAX_ROW_BYTES:
             raise self.fault(TOO_LONG)
+        if limit := passed_limit(parts[0].encode()):
+            raise self.fault(limit)
         for chunk, size in self.chunks:
             parts.append(self.decoder.decode(chunk))
             self.size += size
@@ -84,7 +86,7 @@ class _Cursor:
                 break
         line, text = self.line, self.text[self.at : self.at + length]
         self.move(self.at + length)
-        fault = TOO_LONG if length > MAX_ROW_BYTES else TOO_DEEP if too_deep(text.encode()) else None
+        fault = TOO_LONG if length > MAX_ROW_BYTES else passed_limit(text.encode())
         return line, BadRow(fault) if fault else as_record(value)
 
 

@@ -17,10 +17,10 @@ import pyarrow.json
 
 from batchspec.data.readers.blocks import Block
 from batchspec.data.readers.formats.jsonl_kernel import parse
-from batchspec.data.readers.limits import MAX_NESTING, TOO_DEEP, TOO_LONG
+from batchspec.data.readers.limits import MAX_NESTING, MAX_OBJECTS, TOO_DEEP, TOO_LONG, TOO_MANY
 from batchspec.data.readers.source import FileSource
 from batchspec.data.readers.text import is_plain, lines_before, read_lines
-from batchspec.fast.chats.messages import has_speaker
+from batchspec.fast.chats.spellings.messages import has_speaker
 from batchspec.fast.core.arrow import from_numpy, list_array, numpy_type
 from batchspec.fast.core.records import BadRow, Record
 from batchspec.fast.kernels import Ints
@@ -30,13 +30,18 @@ _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
-def too_deep(text: bytes) -> bool:
-    """Whether JSON text nests past the limit."""
-    if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
-        return False
-    brackets = np.frombuffer(_STRING.sub(b"", text).translate(None, _NOT_BRACKETS), np.uint8)
+def passed_limit(text: bytes) -> str | None:
+    """Which limit on its structure JSON text passes, in words."""
+    if text.count(b"[") + text.count(b"{") <= MAX_NESTING and text.count(b'"') <= MAX_OBJECTS:
+        return None
+    bare, strings = _STRING.subn(b"", text, count=MAX_OBJECTS + 1)
+    if strings > MAX_OBJECTS:
+        return TOO_MANY
+    brackets = np.frombuffer(bare.translate(None, _NOT_BRACKETS), np.uint8)[: 2 * MAX_OBJECTS + 2]
     steps = (brackets & 2).view(np.int8) - 1  # That bit is set in [ and {, and not in ] and }.
-    return bool(np.cumsum(steps, dtype=np.int32).max(initial=0) > MAX_NESTING)
+    if np.cumsum(steps, dtype=np.int32).max(initial=0) > MAX_NESTING:
+        return TOO_DEEP
+    return TOO_MANY if strings + len(brackets) // 2 > MAX_OBJECTS else None
 
 
 def _unique(pairs: list[tuple[str, object]]) -> Record:
@@ -53,8 +58,8 @@ DECODER = json.JSONDecoder(object_pairs_hook=_unique)
 
 def parse_record(text: bytes) -> Record | BadRow:
     """One JSON object, or what is wrong with it."""
-    if too_deep(text):
-        return BadRow(TOO_DEEP)
+    if limit := passed_limit(text):
+        return BadRow(limit)
     try:
         # Files that were joined keep their byte-order marks.
         record = DECODER.decode(text.removeprefix(codecs.BOM_UTF8).decode())

@@ -4,10 +4,10 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from batchspec.fast.chats.contents import read_content
-from batchspec.fast.chats.flags import FLAGS, IS_TARGET, with_flags_read
 from batchspec.fast.chats.marks import REASONING, Message
-from batchspec.fast.chats.tools import read_call
+from batchspec.fast.chats.spellings.contents import read_content
+from batchspec.fast.chats.spellings.flags import FLAGS, IS_TARGET, with_flags_read
+from batchspec.fast.chats.spellings.tools import read_call
 from batchspec.fast.core.records import BadRow, decoded, first_of, renamed
 from batchspec.spec.shapes import JsonObject
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from batchspec.fast.chats.marks import Message
-from batchspec.fast.chats.messages import read_messages, say
-from batchspec.fast.chats.pairs import Part, divide_pair, is_whole_chat
-from batchspec.fast.chats.tools import read_tools
+from batchspec.fast.chats.spellings.messages import read_messages, say
+from batchspec.fast.chats.spellings.pairs import Part, divide_pair, is_whole_chat
+from batchspec.fast.chats.spellings.tools import read_tools
 from batchspec.fast.core.records import BadRow, Record, decoded
 from batchspec.spec.shapes import JsonObject
 
@@ -212,6 +212,8 @@ def _read_layout(row: Row, has_template: bool) -> ParsedRecord:
     if layout.first and not (len(sides) == 2 and all(map(is_whole_chat, sides))):
         return _alike(layout.read(row, *layout.first), *sides)
     first, *answers = divide_pair(sides[0], sides[1], has_template)
+    if not first and "prompt" in row.record and row.record["prompt"] is None:
+        raise BadRow("its 'prompt' is null, and its 'chosen' and 'rejected' begin differently")
     if row.find("prompt") and isinstance(sides[0], list):
         # It often repeats what the conversations hold. If it is any other text, it is named as left out.
         if row.peek("prompt") in (first, *(message["content"] for message in sides[0])):

@@ -5,7 +5,7 @@ from os.path import commonprefix
 from typing import TypeAlias
 
 from batchspec.fast.chats.marks import Message
-from batchspec.fast.chats.messages import say
+from batchspec.fast.chats.spellings.messages import say
 from batchspec.fast.core.records import BadRow
 
 Part: TypeAlias = str | list[Message]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchspec.fast.chats.marks import Message
-from batchspec.fast.chats.tools import CALL_ID
+from batchspec.fast.chats.spellings.tools import CALL_ID
 from batchspec.fast.core.records import BadRow, decoded, first_of
 from batchspec.spec.shapes import JsonObject
 

@@ -1,0 +1,1 @@
+"""From any way of writing a record to one form."""
