@@ -110,3 +110,10 @@ def test_bad_input_is_refused_by_name(cli, stores, arguments, words):
     result = cli("locate", *arguments)
     assert (result.code, result.out) == (2, "")
     assert words in result.err
+
+
+def test_advice_on_reading_says_where_it_applies(cli, stores):
+    Path("plan.json").write_text(json.dumps(feed_of("packed", stores).plan_dict()))
+    error = cli("locate", "plan.json", 0, write_jsonl(Path("other.jsonl"), [{"tokens": [1, 2]}])).err
+    assert "--rename" in error
+    assert "Read the files with data.read, as the run did" in error

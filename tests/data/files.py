@@ -111,7 +111,6 @@ def text_variants(suffix, text):
         f"unmarked-gzip{suffix}": gzip.compress(text.encode("utf-16")),
         f"bzip2{suffix}.bz2": bz2.compress(data[:half]) + bz2.compress(data[half:]),
         f"xz{suffix}.xz": lzma.compress(data[:half]) + lzma.compress(data[half:]),
-        f"lz4{suffix}.lz4": pa.compress(data, "lz4", asbytes=True),
         f"frames{suffix}.zst": zstd(data[:half]) + zstd(data[half:]),
     }
 

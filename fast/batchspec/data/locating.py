@@ -173,6 +173,11 @@ def _open_sources(
                 error.add_note(
                     f"If the store has moved, give its place as {name}=INPUT, or as data in Python."
                 )
+            elif "--" in str(error):
+                error.add_note(
+                    "locate takes no option of reading but the tokenizer. Read the files with data.read, as the run "
+                    "did, and give that store to data.locate."
+                )
             raise
         kept = [np.arange(*run) for run in known.kept or ()]
         if kept and len(store) > sum(map(len, kept)) and len(store) > max(run[-1] for run in kept):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from batchspec.spec.shapes import JsonObject
 
-CONTRACT_VERSION = "1.4"
+CONTRACT_VERSION = "1.3"
 """Changes whenever a rule is added or any output changes."""
 
 VECTOR_FORMAT = 1

@@ -80,7 +80,7 @@ def test_sample_by_is_applied_or_refused(tmp_path):
         texts_of(tmp_path, sample_by="page")
 
 
-@pytest.mark.parametrize("name", ["bzip2.txt.bz2", "xz.txt.xz", "lz4.txt.lz4"])
+@pytest.mark.parametrize("name", ["bzip2.txt.bz2", "xz.txt.xz"])
 def test_a_cut_compressed_file_is_an_error(tmp_path, name):
     (tmp_path / name).write_bytes(VARIANTS[name][:-5])
     with pytest.raises(InputError, match=f"{name} cannot be read"):

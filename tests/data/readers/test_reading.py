@@ -173,6 +173,7 @@ def test_a_cut_or_changed_compressed_file(tmp_path):
         ("a.json", b"[" * 100_000, "nests deeper than the limit of 64"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
         ("a.md", b"some text\n", "format of .* is unknown. If it is plain text, name it .txt"),
+        ("a.jsonl.lz4", pa.compress(b'{"text": "a"}', "lz4", asbytes=True), "Unpack it first"),
         ("a.jsonl.zip", b"PK\x03\x04", "Unpack it first"),
         ("a.csv.gz", gzip.compress(b"0,5,a,in.jsonl,1\n", mtime=0), r"lists the documents of .*a\.npy"),
         ("a.jsonl", b'[{"speaker": "a", "text": "b"}]\n' * 2, "line 1: .* --rename OLD=role"),

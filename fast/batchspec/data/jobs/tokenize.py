@@ -4,13 +4,13 @@ import hashlib
 import json
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -26,7 +26,7 @@ from batchspec.data.readers.formats import split
 from batchspec.data.readers.formats.plain import check_sample_by, sampled_by
 from batchspec.data.readers.origins import StretchRead, place_stretches
 from batchspec.data.readers.shapes import Tokenized
-from batchspec.data.readers.source import FileSource
+from batchspec.data.readers.source import FileSource, bundles_of_files
 from batchspec.data.readers.spool import SHOWN_FAULTS
 from batchspec.data.readers.stores import decode_schema, encode_schema, map_stream
 from batchspec.data.readers.texts import Text
@@ -38,8 +38,6 @@ from batchspec.fast.core.notes import Notes
 from batchspec.fast.storage.stamps import Stamp
 from batchspec.spec import CONTRACT_VERSION, BatchSpecError, InputError, Ledger, OptionError
 from batchspec.spec.shapes import JsonObject
-
-Item = TypeVar("Item")
 
 
 class WrittenStore(NamedTuple):
@@ -106,19 +104,6 @@ def write_store(
         return _assemble(receipts, division.shape, found, reading, job, engine, running)
 
 
-def _bundles(items: Sequence[Item], size_of: Callable[[Item], int], size: int) -> list[list[Item]]:
-    """Neighbours that together have at most `size` bytes."""
-    bundles: list[list[Item]] = []
-    room = 0
-    for item in items:
-        if not bundles or size_of(item) > room:
-            bundles.append([])
-            room = size
-        bundles[-1].append(item)
-        room -= size_of(item)
-    return bundles
-
-
 def _divide_local(
     sources: list[FileSource],
     found: Found,
@@ -150,9 +135,7 @@ def _divide_local(
     of_all = _digest(list(versions.values())) if reading.separator_id is not None else None
     ends = {source.path: at for at, source in enumerate(sources, 1)}
     all_parts = [part for source in documented for part in split(source, shard_bytes)]
-    bundles = _bundles(
-        all_parts, lambda part: part.size, shard_bytes
-    )  # A part has the size of its whole file.
+    bundles = bundles_of_files(all_parts, shard_bytes)  # A part has the size of its whole file.
     shares, facts, hashed = [], [], 0
     for parts in bundles:
         end = (
@@ -190,7 +173,7 @@ def _divide_remote(
                     share.parts, reading.tokenizing, reading.columns, reading.skip_bad_rows, reading.rename
                 )
                 break
-    bundles = _bundles(remote, lambda each: each.size, shard_bytes)
+    bundles = bundles_of_files(remote, shard_bytes)
     shares = [
         RemoteShare(bundle, reading.token_type, reading.sample_by, following if engine.local else [])
         for bundle, following in zip(bundles, [*bundles[1:], []])

@@ -17,7 +17,7 @@ from batchspec.data.readers.formats.plain import check_sample_by, sampled_by
 from batchspec.data.readers.origins import SavedOrigins
 from batchspec.data.readers.schemas import conform, widest_schema
 from batchspec.data.readers.shapes import Tokenized
-from batchspec.data.readers.source import FileSource, SampleBy
+from batchspec.data.readers.source import FileSource, SampleBy, bundles_of_files
 from batchspec.data.readers.spool import SHOWN_FAULTS, CorpusPart, Spool, count_rows
 from batchspec.data.readers.texts import Text
 from batchspec.data.readers.tokens.documents import check_token_options, find_documents
@@ -218,15 +218,7 @@ def _bundle(pieces: list[FileSource]) -> list[list[FileSource]]:
     """What each task reads."""
     if len(pieces) <= _MOST_TASKS:
         return [[piece] for piece in pieces]
-    bundles: list[list[FileSource]] = []
-    room = 0
-    for piece in pieces:
-        if not bundles or piece.size > room or len(bundles[-1]) == _MOST_TASKS:
-            bundles.append([])
-            room = PART_BYTES
-        bundles[-1].append(piece)
-        room -= piece.size
-    return bundles
+    return bundles_of_files(pieces, PART_BYTES, _MOST_TASKS)
 
 
 def join_corpora(corpora: Sequence[Corpus], folder: Path, engine: Engine) -> Corpus:

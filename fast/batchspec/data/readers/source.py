@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol, TypeVar
 
 from batchspec.data.readers.tokens.layouts import TokenLayout, map_array, side_files
 from batchspec.fast.kernels import Array, Ints
@@ -68,6 +68,27 @@ class FileSource:
     def size(self) -> int:
         """The bytes of its files."""
         return sum(stamp.size for stamp in self.stamps)
+
+
+class _HasSize(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+File = TypeVar("File", bound=_HasSize)
+
+
+def bundles_of_files(files: Sequence[File], size: int, most: int | None = None) -> list[list[File]]:
+    """Neighbours that together have at most `size` bytes, and are at most `most` files."""
+    bundles: list[list[File]] = []
+    room = 0
+    for file in files:
+        if not bundles or file.size > room or len(bundles[-1]) == most:
+            bundles.append([])
+            room = size
+        bundles[-1].append(file)
+        room -= file.size
+    return bundles
 
 
 def describe_inputs(sources: Sequence[FileSource], digests: Sequence[str]) -> list[JsonObject]:

@@ -9,8 +9,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import cast
 
-import pyarrow as pa
-
 from batchspec.data.readers.limits import MAX_ROW_BYTES
 from batchspec.data.readers.source import FileSource
 
@@ -23,8 +21,6 @@ def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
     """The file itself, unless it is compressed. xopen tells that by its ending, or else by its content."""
     from xopen import xopen
 
-    if file.name.lower().endswith(".lz4"):  # xopen has no lz4.
-        return io.BufferedReader(pa.input_stream(file, "lz4"))
     return cast(io.BufferedReader, xopen(file, "rb", threads=0))
 
 

@@ -18,7 +18,7 @@ _ADDED = -1  # The word of a start or an end token that the tokenizer adds.
 
 def encode_by_stretches(encode: Callable[[str], Any], text: str) -> tuple[Array, Array] | None:
     """The ids, and the start and end of each one's characters. None if the text cannot be divided in this way."""
-    kept, start, overlap = [], 0, np.empty((0, 3), np.int32)
+    kept, start, overlap = list[Array](), 0, np.empty((0, 3), np.int32)
     while True:
         encoding = encode(text[start : start + _CHARACTERS])
         words = np.array([_ADDED if word is None else word for word in encoding.word_ids])

@@ -14,8 +14,9 @@ from batchspec.fast.core.rows import read_rows
 from batchspec.fast.kernels import Ints
 from batchspec.fast.storage.examples import Examples
 from batchspec.fast.storage.picked import needs_picking, picking
+from batchspec.fast.storage.selection import Selection, read_indices
 from batchspec.fast.storage.source import ColumnSource
-from batchspec.fast.storage.store import Selection, TokenStore, read_indices
+from batchspec.fast.storage.store import TokenStore
 from batchspec.spec import InputError, Ledger, faults
 from batchspec.spec.options.collation import CollatorOptions, Policy
 from batchspec.spec.results import AnyRows

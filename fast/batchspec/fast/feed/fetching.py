@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from batchspec.fast.core.rows import are_pieces, read_rows
-from batchspec.fast.storage.store import TokenStore, read_indices
+from batchspec.fast.storage.selection import read_indices
+from batchspec.fast.storage.store import TokenStore
 
 _BATCHES_AHEAD = 32
 

@@ -8,7 +8,8 @@ from batchspec.fast.collation.collator import Collator, as_store
 from batchspec.fast.core.tensors import move_batch, tensors_in, working_on
 from batchspec.fast.core.threads import map_ahead
 from batchspec.fast.feed.fetching import fetching_ahead
-from batchspec.fast.storage.store import Selection, TokenStore
+from batchspec.fast.storage.selection import Selection
+from batchspec.fast.storage.store import TokenStore
 from batchspec.fast.vision.collators import MeasuredExamples, VisionCollator
 from batchspec.spec.errors import require
 from batchspec.spec.options.checks import check_integer

@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from batchspec.fast.core.arrow import convert_lists
 from batchspec.fast.kernels.read import KINDS, LIST, OTHER, TUPLE
 from batchspec.fast.storage.source import ColumnSource, Lists
 from batchspec.spec import faults
@@ -74,3 +76,32 @@ class Examples(ColumnSource):
 
     def read_value(self, name: str, example: int) -> Any:
         return as_python(self._examples[example][name])
+
+
+def table_of_examples(examples: Iterable[Example]) -> pa.Table:
+    """A copy of their numbers, and of their lists of numbers."""
+    listed = list(examples)
+    Examples(listed)
+    columns = {} if listed else {"input_ids": pa.array([], pa.list_(pa.int64()))}
+    for name in dict.fromkeys(key for example in listed for key in example):
+        values = [example.get(name) for example in listed]
+        if name == "image_spans":
+            values = [spans and list(map(as_python, spans)) for spans in map(as_python, values)]
+        depth = next((depth for depth in map(_depth, values) if depth is not None), 1)
+        if depth == 0:
+            columns[name] = pa.array([as_python(value) for value in values])
+        elif depth == 1 or name == "image_spans":
+            columns[name] = convert_lists(name, values, "COLL-14")
+    return pa.table(columns)
+
+
+def _depth(value: object) -> int | None:
+    """How deep in lists a value's numbers lie: -1 if it holds something else, None if it shows nothing."""
+    if value is None:
+        return None
+    if hasattr(value, "ndim"):
+        return int(value.ndim) if getattr(getattr(value, "dtype", None), "kind", "i") in "biuf" else -1
+    if isinstance(value, list | tuple | range):
+        inner = next((depth for depth in map(_depth, value) if depth is not None), None)
+        return inner if inner is None or inner < 0 else inner + 1
+    return 0 if isinstance(value, int | float) else -1

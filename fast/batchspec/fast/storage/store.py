@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from batchspec.fast.core.arrow import (
     ArrowColumn,
-    convert_lists,
     from_numpy,
     is_in_arrow,
     read_column,
@@ -21,20 +20,19 @@ from batchspec.fast.core.arrow import (
 )
 from batchspec.fast.core.lengths import offsets_of
 from batchspec.fast.core.masks import refuse_masks_in_table
-from batchspec.fast.core.rows import are_pieces
 from batchspec.fast.core.trees import Trees
 from batchspec.fast.kernels import Ints
 from batchspec.fast.storage.documents import example_lengths, lists_of
-from batchspec.fast.storage.examples import Examples
+from batchspec.fast.storage.examples import table_of_examples
 from batchspec.fast.storage.joining import join_columns, ones_like
 from batchspec.fast.storage.origins import Origin, Origins, Whereabouts
+from batchspec.fast.storage.selection import Selection
 from batchspec.fast.storage.source import ArrowSource, DevicePlacement, Lists, lists_in
 from batchspec.fast.storage.stamps import CheckOnLoad, Stamp, Watch
 from batchspec.fast.storage.trees import find_trees
 from batchspec.spec import InputError, faults
 from batchspec.spec.columns import IMPLIED
 from batchspec.spec.errors import require
-from batchspec.spec.options.checks import as_integer, as_python
 from batchspec.spec.shapes import Example
 
 if TYPE_CHECKING:
@@ -97,19 +95,7 @@ class TokenStore(ArrowSource):
     @classmethod
     def from_examples(cls, examples: Iterable[Example]) -> "TokenStore":
         """Copy examples into a store. Only numbers, and lists of them, are kept."""
-        listed = list(examples)
-        Examples(listed)
-        columns = {} if listed else {"input_ids": pa.array([], pa.list_(pa.int64()))}
-        for name in dict.fromkeys(key for example in listed for key in example):
-            values = [example.get(name) for example in listed]
-            if name == "image_spans":
-                values = [spans and list(map(as_python, spans)) for spans in map(as_python, values)]
-            depth = next((depth for depth in map(_depth, values) if depth is not None), 1)
-            if depth == 0:
-                columns[name] = pa.array([as_python(value) for value in values])
-            elif depth == 1 or name == "image_spans":
-                columns[name] = convert_lists(name, values, "COLL-14")
-        return cls.from_arrow(pa.table(columns))
+        return cls.from_arrow(table_of_examples(examples))
 
     @classmethod
     def concatenate(cls, stores: "Iterable[TokenStore] | Mapping[str, TokenStore]") -> "TokenStore":
@@ -223,7 +209,7 @@ class TokenStore(ArrowSource):
         example: dict[str, Any] = self._table.slice(self._row(index), 1).to_pylist()[0]
         return example
 
-    def __getitems__(self, batch: Sequence[Any]) -> "Selection":
+    def __getitems__(self, batch: Sequence[Any]) -> "Selection[TokenStore]":
         return Selection(self, batch)
 
     def __reduce__(self) -> tuple[Callable[..., "TokenStore"], tuple[Any, ...]]:
@@ -498,58 +484,3 @@ def _open_on_device(
     on_host: Callable[[], TokenStore], device: "torch.device", fused: bool | None
 ) -> TokenStore:
     return on_host().to(device, fused=fused)
-
-
-def read_indices(indices: Iterable[int], size: int) -> Ints:
-    """Checked indices of a store of `size` examples."""
-    if not isinstance(indices, Iterable):
-        raise InputError(f"gather takes a list of indices, not {indices!r}.", "COLL-15")
-    given = indices if isinstance(indices, np.ndarray | list) else list(as_python(indices))
-    if not len(given):
-        return np.empty(0, np.int64)
-    try:
-        array = np.asarray(given)
-    except ValueError:
-        array = np.empty(0, object)
-    if array.ndim == 1 and array.dtype.kind in "iu":
-        array = np.ascontiguousarray(array, np.int64)
-        if array.view(np.uint64).max() < size:
-            return array
-    for index in as_python(given):
-        if as_integer(index) is None or not 0 <= index < size:
-            raise faults.bad_index(index, size)
-    return np.array([operator.index(index) for index in given], np.int64)
-
-
-def _depth(value: object) -> int | None:
-    """How deep in lists a value's numbers lie: -1 if it holds something else, None if it shows nothing."""
-    if value is None:
-        return None
-    if hasattr(value, "ndim"):
-        return int(value.ndim) if getattr(getattr(value, "dtype", None), "kind", "i") in "biuf" else -1
-    if isinstance(value, list | tuple | range):
-        inner = next((depth for depth in map(_depth, value) if depth is not None), None)
-        return inner if inner is None or inner < 0 else inner + 1
-    return 0 if isinstance(value, int | float) else -1
-
-
-class Selection(Sequence[dict[str, Any]]):
-    """What a ``DataLoader`` fetches from a store: a note of which examples, or rows of pieces, to gather."""
-
-    def __init__(self, store: TokenStore, batch: Sequence[Any]) -> None:
-        self.store, self.batch = store, batch
-        self.pieces = are_pieces(batch)
-
-    def __len__(self) -> int:
-        return len(self.batch)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        if self.pieces:
-            raise InputError(
-                "rows of pieces need a batchspec collator. Pass one as the DataLoader's collate_fn."
-            )
-        return (
-            Selection(self.store, self.batch[index])
-            if isinstance(index, slice)
-            else self.store[self.batch[index]]
-        )

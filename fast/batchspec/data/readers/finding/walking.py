@@ -22,7 +22,7 @@ from batchspec.spec import InputError
 _HIDDEN = (".", "_", "~$")
 _UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", "._copying_")
 _TEMPORARY = ("~", ".tmp", ".temp", ".bak", *_UNFINISHED)
-_ARCHIVES = (".zip", ".7z")
+_ARCHIVES = (".zip", ".7z", ".lz4")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|requirements|merges|vocab|(md5|sha\d+)sums?)\.txt", re.IGNORECASE
 )

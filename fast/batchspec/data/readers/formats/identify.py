@@ -14,8 +14,10 @@ from batchspec.fast.chats.spellings.messages import has_speaker, is_message
 from batchspec.spec import InputError
 
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"MMIDIDX": "megatron"}
-_ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|.{257}ustar[\0 ]", re.DOTALL)  # Zip, 7z and tar.
-_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".lz4", ".zst", ".zstd")
+_ARCHIVE = re.compile(
+    rb'PK\x03\x04|7z\xbc\xaf|\x04"M\x18|.{257}ustar[\0 ]', re.DOTALL
+)  # Zip, 7z, lz4 and tar.
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _OBJECTS = re.compile(rb'[\[\s]*\{\s*"')
 _DOLMA_TABLE = re.compile(rb"0,[0-9]+,")  # It has no header, and its first document begins at token 0.
 _MOST_IN_A_FIRST_LINE = 2**23

@@ -76,18 +76,14 @@ class CheckpointOverrides(TakenOver):
             return setup.settings
         if file_format > 1 and setup.feed is not None and isinstance(setup.feed.sampler, MixedSampler):
             return {"call": setup.settings["call"]}  # Its sources and its stages may grow.
-        if file_format > 1 and setup.feed is not None and getattr(setup.examples, "identity", None):
-            # The feed's state has that identity. A digest of some examples would fetch as many shards.
-            return setup.settings | {_EXAMPLES: len(cast(Indexed, setup.examples))}
         return setup.settings | self._facts_of_examples
 
     @cached_property
     def _facts_of_examples(self) -> JsonObject:
         examples = cast(Indexed, self.batchspec_setup.examples)
         if self.batchspec_setup.feed is not None and getattr(examples, "identity", None) is not None:
-            return {
-                _EXAMPLES: len(examples)
-            }  # The feed's state has that identity, and reads no token for it.
+            # The feed's state has that identity. A digest of some examples would fetch as many shards.
+            return {_EXAMPLES: len(examples)}
         facts = {_EXAMPLES: len(examples), _DIGEST: digest_examples(examples)}
         return {name: value for name, value in facts.items() if value is not None}
 
