@@ -123,8 +123,8 @@ def test_documents_that_cross_token_files_stay_whole(cli):
 
 
 def test_it_goes_on_after_a_kill_in_the_middle_of_a_compressed_file(cli, monkeypatch):
-    rows = random_rows(3000, longest=200)
-    Path("in.jsonl.gz").write_bytes(gzip.compress(files.jsonl(rows).encode(), 1))
+    rows = random_rows(9000, longest=200)  # The decompressor reads half a MiB at a time.
+    Path("in.jsonl.gz").write_bytes(gzip.compress(files.jsonl(rows).encode(), 0))
     command = [
         sys.executable,
         "-c",

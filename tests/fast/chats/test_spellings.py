@@ -330,7 +330,7 @@ def test_a_label_that_is_a_class_gets_a_hint_that_works():
 
 def test_an_answer_that_is_a_number_gets_a_hint_that_works():
     row = {"question": "How far?", "answer": 0, "targets": "A mile"}
-    with pytest.raises(InputError, match="'targets'\\) holds that text, pass --rename OLD=output"):
+    with pytest.raises(InputError, match="'targets'\\) hold the whole example, name each with --rename"):
         data.tokenize([row], QWEN)
     documents, notices = tokenized([row], QWEN, rename={"targets": "output"})
     assert documents == tokenized([{"messages": ASKED}], QWEN)[0]

@@ -88,8 +88,8 @@ class Row:
         value = self.take(*keys)
         if value is not None and not isinstance(value, str):
             raise BadRow(
-                f"its {self.find(*keys)!r} is {type(value).__name__}, not text. If another of its keys "
-                f"({', '.join(map(repr, self.record))}) holds that text, pass --rename OLD={keys[0]}"
+                f"its {self.find(*keys)!r} is {type(value).__name__}, not text. If others of its keys "
+                f"({', '.join(map(repr, self.record))}) hold the whole example, name each with --rename OLD=NEW"
             )
         return value or ""
 
