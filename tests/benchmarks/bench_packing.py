@@ -152,7 +152,7 @@ def balance(arguments):
     published = histogram(arguments, "wikipedia_documents")
     for balanced in (False, True):
         lengths = lognormal(10**6) if published is None else published
-        steps = fast.PackedSampler(lengths, 8192, 8, strategy="bfd_split", balanced=balanced)
+        steps = fast.PackedSampler(lengths, 8192, 8, strategy="bfd_split", balanced=balanced, drop_last=True)
         costs = np.array([np.add.reduceat(step.lengths**2, step.offsets[:-1]) for step in steps])
         ratio = (costs.max(axis=1) / costs.mean(axis=1)).mean()
         report(f"balanced={balanced}", ratio, at_most=1.02 if balanced else None, detail=f"{ratio:.4f}")

@@ -131,6 +131,8 @@ class Text:
 
     def used_keys(self, record: Record, row: Row) -> set[str]:
         """What the row used, under the names that the record has."""
+        if not self.rename:
+            return row.used
         taken = {old: new for old, new in self._renames[0].items() if old in record and new in row.used}
         replaced = {new for old, new in taken.items() if record[old] is not None and new in record}
         return (row.used - replaced) | taken.keys()
@@ -164,6 +166,13 @@ class Text:
 
         `counts` gets the number of examples that each row has become.
         """
+        if self.schema.names == ["input_ids"] and not any(
+            row.rendered.parsed.is_chat or row.rendered.parsed.sides for row in rows
+        ):
+            if counts is not None:
+                counts += [1] * len(rows)
+            ids = self._encoder.encode_plain([row.rendered for row in rows])
+            return pa.Table.from_arrays([_as_arrow(ids, _IDS)], schema=self.schema)
         examples: list[dict[str, Any]] = []
         mask = self.mask
         for row, encoded in zip(rows, self._encoder.encode([row.rendered for row in rows], notes)):

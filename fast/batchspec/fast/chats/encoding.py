@@ -121,10 +121,12 @@ class Encoder:
 
     def render(self, parsed: ParsedRecord, place: str) -> RenderedRecord:
         """Raises `BadRow`."""
+        if isinstance(parsed.first, str):
+            return self._render(parsed, place)
         check_text_size(
             characters_in((parsed.first, parsed.tools)) + max(map(characters_in, (*parsed.sides, "")))
         )
-        if self._how.cut_length is None or isinstance(parsed.first, str):
+        if self._how.cut_length is None:
             return self._render(parsed, place)
         messages = parsed.first
         system, exchanges = find_exchanges(_roles_of(parsed))
@@ -184,11 +186,11 @@ class Encoder:
     def _render_text(self, parsed: ParsedRecord, place: str) -> RenderedRecord:
         if not self._end_token:
             raise OptionError("the tokenizer names no end token. Set its eos_token.")
-        prompt = str(parsed.first) if parsed.sides else None
-        texts = [(prompt or "") + str(ending) for ending in parsed.sides or [parsed.first]]
-        return RenderedRecord(
-            parsed, place, prompt, [Rendering(self._ended(text)) for text in texts], Notes()
-        )
+        first = str(parsed.first)
+        if not parsed.sides:
+            return RenderedRecord(parsed, place, None, [Rendering(self._ended(first))], Notes())
+        sides = [Rendering(self._ended(first + str(side))) for side in parsed.sides]
+        return RenderedRecord(parsed, place, first, sides, Notes())
 
     def _ended(self, text: str) -> str:
         """A text with its end token, unless it has one of its own or the tokenizer would spell it out."""
@@ -207,6 +209,19 @@ class Encoder:
             else:
                 yield self._cut(record, notes)
 
+    def encode_plain(self, records: Sequence[RenderedRecord]) -> list[Array]:
+        """The ids of records that are each one plain text, all of whose tokens are targets."""
+        texts = [record.renderings[0].text for record in records]
+        return list(map(self._with_end_id, self._plain_ids(texts)))
+
+    def _with_end_id(self, ids: Array) -> Array:
+        """`_ended` has left the end token to this, if the tokenizer would spell it out."""
+        return np.append(ids, np.int32(self._end_id)) if self._tokenizer.splits_special_tokens else ids
+
+    def _plain_ids(self, texts: list[str]) -> list[Array]:
+        encoded = self._tokenizer.encode_texts(texts)
+        return [self._with_ends_once(text, own.ids) for text, own in zip(texts, encoded)]
+
     def _fit(self, texts: list[EncodedText]) -> bool:
         return self._how.cut_length is None or all(len(text.ids) <= self._how.cut_length for text in texts)
 
@@ -224,21 +239,20 @@ class Encoder:
                 chats[_needs_offsets(record)] += map(self._tokenizer.chunks_of, texts)
             else:
                 chats[_needs_offsets(record)] += ([text] for text in texts)
-        of_plain = map(self._without_doubles, plain, self._tokenizer.encode_texts(plain))
+        of_plain = map(Encoded, self._plain_ids(plain))
         of_chats = {needs: iter(self._tokenizer.encode_chats(texts, needs)) for needs, texts in chats.items()}
         return [
             self._texts_of(record, of_chats[_needs_offsets(record)] if record.parsed.is_chat else of_plain)
             for record in records
         ]
 
-    def _without_doubles(self, text: str, encoded: Encoded) -> Encoded:
+    def _with_ends_once(self, text: str, ids: Array) -> Array:
         """The tokenizer may add a start or an end token to a text that has its own."""
-        ids = encoded.ids
         if len(ids) > 2 and ids[0] == ids[1] == self._start_id and text.startswith(str(self._start_token)):
             ids = ids[1:]
         if len(ids) > 1 and ids[-2] == ids[-1] == self._end_id and text != self._end_token:
             ids = ids[:-1]
-        return Encoded(ids)
+        return ids
 
     def _texts_of(self, record: RenderedRecord, encoded: Iterator[Encoded]) -> list[EncodedText]:
         wholes = [next(encoded) for _ in record.renderings]
@@ -249,8 +263,8 @@ class Encoder:
             seams = [min(seams)] * 2
         texts = []
         for rendering, whole, seam in zip(record.renderings, wholes, seams):
-            if not record.parsed.is_chat and self._tokenizer.splits_special_tokens:
-                whole = Encoded(np.append(whole.ids, np.int32(self._end_id)))
+            if not record.parsed.is_chat:
+                whole = Encoded(self._with_end_id(whole.ids))
             targets = mark_targets(rendering, whole, record)
             targets[:seam] = 0
             texts.append(EncodedText(rendering, whole.ids, targets, seam))

@@ -26,7 +26,7 @@ BREAK = "qzjxspelledxjzq"
 """CHAT-4: stands inside a token that is to be spelled out. It is made of letters, which every template passes on."""
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
-_CHARACTERS_AT_ONCE = 2**19
+_CHARACTERS_AT_ONCE = 2**20
 _MOST_PAIRS = 2**15
 _ONE_LONG_TEXT = Lock()
 
@@ -188,7 +188,7 @@ def _encode(
     reached, first = list(accumulate(map(len, texts), initial=0)), 0
     while first < len(texts):
         last = bisect_right(reached, reached[first] + _CHARACTERS_AT_ONCE) - 1
-        if last > first:
+        if last > first + 1 or 2 * len(texts[first]) <= _CHARACTERS_AT_ONCE:
             encoded = [_kept(each, with_offsets) for each in encode(texts[first:last])]
         elif stretched := encode_by_stretches(lambda text: with_places([text])[0], texts[first]):
             encoded = [stretched]

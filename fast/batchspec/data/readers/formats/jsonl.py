@@ -155,7 +155,8 @@ class _LineBlock(Block):
                 yield index, self.parse(line)
 
     def place(self, index: int) -> str:
-        return f"{self.source.name}, line {lines_before(self.source) + self.first + index + 1}"
+        before = lines_before(self.source) if self.source.start else 0
+        return f"{self.source.name}, line {before + self.first + index + 1}"
 
     def numbers(self, count: int | None = None) -> Ints:
         if self.text is None or (count == self.lines_reached - self.first and self.text.endswith(b"\n")):

@@ -171,6 +171,7 @@ KEYS = (
     *("history", "chat_template_kwargs", *_SYSTEM, *_TOOLS, *_LABEL),
 )
 """Every key that some layout reads."""
+_BESIDE_TEXT = frozenset(KEYS) - {"text"}
 
 
 def read_example(row: Row, has_template: bool, text_column: str | None = None) -> ParsedRecord:
@@ -179,6 +180,10 @@ def read_example(row: Row, has_template: bool, text_column: str | None = None) -
         if row.find(text_column) is None:
             raise UnknownLayout(f"it has no {text_column!r}")
         example = ParsedRecord(row.part(text_column))
+    elif isinstance(row.record.get("text"), str) and _BESIDE_TEXT.isdisjoint(row.record):
+        example = ParsedRecord(
+            row.take("text")
+        )  # Most of pre-training, where the search would be most of the time.
     else:
         example = _with_label(row, _with_rejected(row, _read_layout(row, has_template)))
     if isinstance(example.first, str):

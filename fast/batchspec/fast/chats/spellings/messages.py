@@ -42,9 +42,9 @@ def say(role: str, text: str) -> Message:
 
 def is_message(value: object) -> bool:
     """Whether it is plainly one message, and no record."""
-    if not isinstance(value, dict) or first_of(value, (*_CONTENT, "tool_calls")) is None:
+    if not isinstance(value, dict) or str(first_of(value, _ROLE)).lower() not in _ROLE_NAMES:
         return False
-    return str(first_of(value, _ROLE)).lower() in _ROLE_NAMES
+    return first_of(value, (*_CONTENT, "tool_calls")) is not None
 
 
 def has_speaker(value: object) -> bool:
