@@ -53,6 +53,8 @@ def read_chunks(source: FileSource) -> Generator[tuple[bytes, int]]:
             size = min(size, (source.stop or sys.maxsize) - done)
             try:
                 chunk = stream.read(size) if text is None else text.read(size).encode()
+            except MemoryError:
+                raise
             except Exception as error:  # Each decompressor has errors of its own.
                 raise OSError(error) from error
             if not chunk:
