@@ -28,7 +28,9 @@ def test_model_families(cli, kind, isolates, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_real_weights(cli, dtype):
-    result = cli("check-model", "distilbert/distilgpt2", "--dtype", dtype, "--attn-implementation", "eager")
+    # The rows are narrow because bfloat16 takes minutes on a processor without instructions for it.
+    options = ["--dtype", dtype, "--attn-implementation", "eager", "--max-length", "64"]
+    result = cli("check-model", "distilbert/distilgpt2", *options)
     assert (result.code, result.out.splitlines()[0]) == (
         0,
         "GPT2LMHeadModel with eager attention isolates packed documents.",
