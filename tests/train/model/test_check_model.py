@@ -26,10 +26,10 @@ def test_model_families(cli, kind, isolates, dtype):
     assert (json.loads(result.out)["isolates"], result.code) == (isolates, 0 if isolates else 1)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_real_weights(cli, dtype):
-    # The rows are narrow because bfloat16 takes minutes on a processor without instructions for it.
-    options = ["--dtype", dtype, "--attn-implementation", "eager", "--max-length", "64"]
+# Wide rows take minutes in bfloat16 on a processor without instructions for it.
+@pytest.mark.parametrize(("dtype", "width"), [("float32", []), ("bfloat16", ["--max-length", "64"])])
+def test_real_weights(cli, dtype, width):
+    options = ["--dtype", dtype, "--attn-implementation", "eager", *width]
     result = cli("check-model", "distilbert/distilgpt2", *options)
     assert (result.code, result.out.splitlines()[0]) == (
         0,
