@@ -31,7 +31,7 @@ _WORDS = {
 
 _HOLDERS = ("data", "instances", "examples", "records", "rows", "samples", "items")
 # These add nothing to another word, as in "question_text".
-_PLAIN_WORDS = ("text", "content", "message", "turn", "raw")
+_PLAIN_WORDS = ("text", "content", "message", "turn")
 _ASIDES = re.compile(
     r"(.*[_ ])?(id|idx|index|uuid|url|date|timestamp|title|category|domain|dataset|source|license|lang|language)"
     r"|meta(data)?|schemaversion",
@@ -48,9 +48,8 @@ class UnknownKeysError(InputError):
 def _meaning(key: str) -> str | None:
     """The new name that all the words of a key agree on."""
     words = [word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|[^\W_]+", key)]
-    telling = [word for word in words if word not in _PLAIN_WORDS] or [
-        word for word in words if word != "raw"
-    ]
+    words = [word for word in words if word != "raw"]  # It says nothing, even beside a plain word.
+    telling = [word for word in words if word not in _PLAIN_WORDS] or words
     names = {
         next((name for name, known in _WORDS.items() if word in known.split()), None) for word in telling
     }

@@ -184,7 +184,8 @@ def _encode(
 ) -> Iterator[tuple[Array, TokenPlaces]]:
     """The tokenizer's memory is many times its text, so it is given little at once."""
     with_places = partial(backend.encode_batch, add_special_tokens=add_special_tokens)
-    encode = with_places if with_offsets else partial(backend.encode_batch_fast, **with_places.keywords)
+    without_places = partial(backend.encode_batch_fast, add_special_tokens=add_special_tokens)
+    encode = with_places if with_offsets else without_places
     reached, first = list(accumulate(map(len, texts), initial=0)), 0
     while first < len(texts):
         last = bisect_right(reached, reached[first] + _CHARACTERS_AT_ONCE) - 1

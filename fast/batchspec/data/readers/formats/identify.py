@@ -14,9 +14,8 @@ from batchspec.fast.chats.spellings.messages import has_speaker, is_message
 from batchspec.spec import InputError
 
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"MMIDIDX": "megatron"}
-_ARCHIVE = re.compile(
-    rb'PK\x03\x04|7z\xbc\xaf|\x04"M\x18|.{257}ustar[\0 ]', re.DOTALL
-)  # Zip, 7z, lz4 and tar.
+# Zip, 7z, lz4 and tar.
+_ARCHIVE = re.compile(rb'PK\x03\x04|7z\xbc\xaf|\x04"M\x18|.{257}ustar[\0 ]', re.DOTALL)
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _OBJECTS = re.compile(rb'[\[\s]*\{\s*"')
 _DOLMA_TABLE = re.compile(rb"0,[0-9]+,")  # It has no header, and its first document begins at token 0.

@@ -181,9 +181,8 @@ def read_example(row: Row, has_template: bool, text_column: str | None = None) -
             raise UnknownLayout(f"it has no {text_column!r}")
         example = ParsedRecord(row.part(text_column))
     elif isinstance(row.record.get("text"), str) and _BESIDE_TEXT.isdisjoint(row.record):
-        example = ParsedRecord(
-            row.take("text")
-        )  # Most of pre-training, where the search would be most of the time.
+        # Most pre-training records are like this, and a search of the layouts would take most of their time.
+        example = ParsedRecord(row.take("text"))
     else:
         example = _with_label(row, _with_rejected(row, _read_layout(row, has_template)))
     if isinstance(example.first, str):
